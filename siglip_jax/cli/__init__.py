@@ -1,0 +1,1 @@
+"""The `siglip` command: one file per sub-command, parsing and printing only."""

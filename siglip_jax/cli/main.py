@@ -1,0 +1,36 @@
+"""Dispatch to a sub-command, and turn users' mistakes into one line."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from siglip_jax.errors import UserError
+
+# Each is a module beside this one with `main(parser, argv)`, imported only when it is called.
+COMMANDS = {
+    "train": "train or fine-tune a model from a config",
+    "eval": "score a model on zero-shot classification and retrieval",
+    "classify": "match images against labels",
+    "embed": "store the embeddings of a source in an index",
+    "search": "search an index by text or by image",
+    "data": "check a source of image-text pairs",
+    "export": "write a model in another format",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="siglip", description="Image-text models in JAX.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    name = parser.parse_args(argv[:1]).command
+    command = importlib.import_module(f"siglip_jax.cli.{name}")
+    try:
+        return command.main(commands.choices[name], argv[1:]) or 0
+    except (UserError, OSError) as error:
+        print(f"siglip {name}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

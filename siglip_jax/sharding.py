@@ -1,0 +1,60 @@
+"""Where arrays live: the device mesh, and exchanges between hosts."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from siglip_jax.errors import UserError
+
+# Gathering a smaller array costs more in latency than sharding it saves in memory.
+MIN_SHARDED_SIZE = 2**12
+
+
+def training_mesh(fsdp: int = 1) -> Mesh:
+    """All devices of all hosts as data × fsdp, with `fsdp` devices sharing each weight."""
+    devices = jax.device_count()
+    if fsdp < 1 or devices % fsdp:
+        raise UserError(f"fsdp is {fsdp}, which does not divide the {devices} devices")
+    grid = mesh_utils.create_device_mesh((devices // fsdp, fsdp), allow_split_physical_axes=True)
+    return Mesh(grid, ("data", "fsdp"))
+
+
+def row_sharding(mesh: Mesh) -> NamedSharding:
+    """A batch, its rows spread over every device."""
+    return NamedSharding(mesh, P(mesh.axis_names))
+
+
+def weight_sharding(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+    """A weight or an optimiser moment, split over `fsdp` along its longest divisible axis."""
+    parts = mesh.shape["fsdp"]
+    divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
+    if parts == 1 or not divisible or np.prod(shape) < MIN_SHARDED_SIZE:
+        return NamedSharding(mesh, P())
+    longest = max(divisible, key=lambda axis: shape[axis])
+    return NamedSharding(mesh, P(*[None] * longest, "fsdp"))
+
+
+def gather_arrays(rows: np.ndarray) -> list[np.ndarray]:
+    """Every host's `rows`, in host order. Their number may differ between hosts, and be zero."""
+    if jax.process_count() == 1:
+        return [rows]
+    # Sent as bytes, since JAX would cut 64-bit values to 32.
+    payload = np.frombuffer(rows.tobytes(), np.uint8)
+    sizes = multihost_utils.process_allgather(np.array([payload.size], np.uint32)).ravel()
+    padded = np.pad(payload, (0, max(1, int(sizes.max())) - payload.size))
+    payloads = multihost_utils.process_allgather(padded)
+    return [
+        np.frombuffer(sent[:size].tobytes(), rows.dtype).reshape(-1, *rows.shape[1:])
+        for sent, size in zip(payloads, sizes, strict=True)
+    ]
+
+
+def gather_json(value: Any) -> list[Any]:
+    """Every host's JSON-serialisable `value`, in host order."""
+    encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    return [json.loads(sent.tobytes()) for sent in gather_arrays(encoded)]
