@@ -1,0 +1,65 @@
+"""How a source is read, and the `data:` section of a training config."""
+
+import dataclasses
+import io
+import math
+
+from siglip_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceOptions:
+    image_column: str | None = None  # columns are found by their usual names unless given
+    text_column: str | None = None
+    label_column: str | None = None
+    image_root: str | None = None  # where relative paths start; by default the table's folder
+    encoding: str = "utf-8"  # of tables and caption files
+    templates: tuple[str, ...] = ("a photo of a {}.",)  # turn a class name into captions
+    class_names: tuple[str, ...] | None = None  # in label order; replace the source's own
+    tfds_dir: str | None = None  # by default $TFDS_DATA_DIR, or ~/tensorflow_datasets
+
+    def __post_init__(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise UserError(f"unknown encoding {self.encoding!r}: try cp1252 or utf-16") from None
+        if not self.templates or not all("{}" in template for template in self.templates):
+            raise UserError("each template needs {} for the class name, as in 'a photo of a {}.'")
+        if self.text_column and self.label_column:
+            raise UserError("set text_column or label_column, not both")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(SourceOptions):
+    source: str = ""
+    # Further sources and their weights. `source` weighs 1 unless it is listed too.
+    mixture: dict[str, float] = dataclasses.field(default_factory=dict)
+    eval_source: str | None = None
+    holdout: float = 0.0  # the share of pictures kept for evaluation, without an eval_source
+    crop: float = 1.0  # the least share of the area that a random crop keeps; 1 is no crop
+    flip: bool = False  # mirror half of the pictures
+    stratify: bool = False  # draw every class equally often
+    shuffle_buffer: int = 5000  # records; for tar, TFRecord and Parquet shards
+    workers: int | None = None  # decoding threads; by default one for each core
+    max_skip_rate: float = 0.1  # training stops when a larger share of records is unusable
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rules = {
+            "holdout must be at least 0 and below 1": 0 <= self.holdout < 1,
+            "crop must be above 0 and at most 1": 0 < self.crop <= 1,
+            "shuffle_buffer must be at least 1": self.shuffle_buffer >= 1,
+            "workers must be at least 1": self.workers is None or self.workers >= 1,
+            "max_skip_rate must be between 0 and 1": 0 <= self.max_skip_rate <= 1,
+            "mixture weights must be positive": all(
+                0 < weight < math.inf for weight in self.mixture.values()
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UserError(f"data.{rule}")
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Every training source, with its weight."""
+        return ({self.source: 1.0} if self.source else {}) | self.mixture
