@@ -1,0 +1,71 @@
+"""All that a model needs besides its weights."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from etils import epath
+
+from siglip_jax.checkpoints.files import parsing, read_json, read_tokenizer_json, write_json
+from siglip_jax.data.images import ImageSpec
+from siglip_jax.data.tokenizer import Tokenizer
+from siglip_jax.errors import UserError
+from siglip_jax.models.config import ImageTowerConfig, ModelConfig, TextTowerConfig
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The towers' sizes, and the preprocessing that their weights were trained with."""
+
+    config: ModelConfig
+    image: ImageSpec
+    tokenizer: Tokenizer
+
+    def __post_init__(self) -> None:
+        image, text = self.config.image, self.config.text
+        if self.image.size != image.size:
+            raise UserError(
+                f"images are resized to {self.image.size} px, but the model takes {image.size}"
+            )
+        if self.tokenizer.length != text.length or self.tokenizer.vocab_size > text.vocab_size:
+            raise UserError(
+                f"the tokenizer gives {self.tokenizer.length} of {self.tokenizer.vocab_size} "
+                f"tokens, but the model takes {text.length} of {text.vocab_size}"
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """The content of model.json."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "config": dataclasses.asdict(self.config),
+            "image": dataclasses.asdict(self.image),
+            "tokenizer": {"strips_prompts": self.tokenizer.strips_prompts},
+        }
+
+    def save(self, folder: epath.PathLike) -> None:
+        """Write tokenizer.json and then model.json, whose presence says that both are whole."""
+        folder = epath.Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.tokenizer.backend.to_str())
+        write_json(folder / "model.json.partial", self.describe())
+        (folder / "model.json.partial").replace(folder / "model.json")
+
+    @classmethod
+    def load(cls, folder: epath.PathLike) -> Self:
+        path = epath.Path(folder) / "model.json"
+        stored = read_json(path)
+        with parsing(path):
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{path} has format version {stored['format_version']}, and this siglip_jax "
+                    f"reads up to {FORMAT_VERSION}; upgrade it"
+                )
+            image, text = stored["config"]["image"], stored["config"]["text"]
+            backend = read_tokenizer_json(path.parent / "tokenizer.json")
+            return cls(
+                ModelConfig(ImageTowerConfig(**image), TextTowerConfig(**text)),
+                ImageSpec(**stored["image"]),
+                Tokenizer(backend, **stored["tokenizer"]),
+            )

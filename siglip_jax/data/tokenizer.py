@@ -1,0 +1,98 @@
+"""Strings to token ids."""
+
+import re
+import string
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import tokenizers
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers, processors
+
+from siglip_jax.errors import UserError
+
+PAD, END = "<pad>", "</s>"
+PUNCTUATION = f"[{re.escape(string.punctuation)}]"
+
+
+class Tokenizer:
+    """Rows of exactly `length` ids: the text, cut to fit, then the end token, then padding.
+
+    `backend` does all of that and the lower-casing itself, so its JSON treats text the same
+    wherever it is opened. Calls are thread-safe.
+
+    Attributes:
+        strips_prompts: Whether zero-shot prompts lose their punctuation, as they did when the
+            released models were evaluated. A model trained here sees prompts as it saw captions.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, *, strips_prompts: bool = False):
+        backend.encode_special_tokens = True  # "</s>" in a caption is text
+        self.backend = backend
+        self.strips_prompts = strips_prompts
+        self.length: int = backend.truncation["max_length"]
+        self.vocab_size: int = backend.get_vocab_size()
+
+    def __call__(self, texts: Sequence[str], *, prompts: bool = False) -> np.ndarray:
+        """int32 [len(texts), length]."""
+        rows = [encoding.ids for encoding in self._encode(texts, prompts)]
+        return np.array(rows, np.int32).reshape(-1, self.length)
+
+    def truncated(self, texts: Sequence[str]) -> np.ndarray:
+        """Which of `texts` are too long to fit."""
+        return np.array([bool(encoding.overflowing) for encoding in self._encode(texts)], bool)
+
+    def __setstate__(self, state: dict) -> None:
+        self.__dict__ = state
+        self.backend.encode_special_tokens = True  # the backend does not pickle it
+
+    def _encode(self, texts: Sequence[str], prompts: bool = False) -> list[tokenizers.Encoding]:
+        if isinstance(texts, str):
+            raise UserError("texts must be a list of strings; put a single text in a list")
+        if prompts and self.strips_prompts:
+            texts = [_canonical_prompt(text) for text in texts]
+        return self.backend.encode_batch_fast(list(texts))
+
+
+def _canonical_prompt(text: str) -> str:
+    return " ".join(re.sub(PUNCTUATION, "", text.replace("_", " ")).split())
+
+
+def fix_length(backend: tokenizers.Tokenizer, length: int, *, end: str, pad: str) -> None:
+    """Make `backend` add the `end` token, which survives truncation, and pad on the right."""
+    backend.post_processor = processors.TemplateProcessing(
+        single=["$A", end], special_tokens=[(end, backend.token_to_id(end))]
+    )
+    backend.enable_truncation(length)
+    backend.enable_padding(length=length, pad_id=backend.token_to_id(pad), pad_token=pad)
+
+
+def lower_case() -> list[normalizers.Normalizer]:
+    """Python's `str.lower`: `Lowercase` alone misses that a word's last Σ becomes ς."""
+    final_sigma = Regex(r"\p{Cased}\p{Case_Ignorable}*\KΣ(?!\p{Case_Ignorable}*\p{Cased})")
+    return [normalizers.Replace(final_sigma, "ς"), normalizers.Lowercase()]
+
+
+def single_spaces() -> list[normalizers.Normalizer]:
+    return [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip()]
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int, length: int) -> Tokenizer:
+    """A lower-casing byte-level BPE of at most `vocab_size` tokens, which can spell any text."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size < (smallest := len(alphabet) + 2):
+        raise UserError(f"vocab_size is {vocab_size}; it takes {smallest} to spell every text")
+    if length < 2:
+        raise UserError(f"text length is {length}; it takes 2 to hold a word and the end token")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.normalizer = normalizers.Sequence([normalizers.NFKC(), *lower_case(), *single_spaces()])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    backend.decoder = decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[PAD, END],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    fix_length(backend, length, end=END, pad=PAD)
+    return Tokenizer(backend)

@@ -1,0 +1,113 @@
+"""A model with its preprocessing: from files and strings to embeddings and logits."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from PIL import Image
+
+from siglip_jax.checkpoints.formats import read_model
+from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.data.images import load_pixels
+from siglip_jax.errors import UserError
+from siglip_jax.inference.batching import embed_in_batches
+from siglip_jax.models.config import Compute
+from siglip_jax.models.weights import build
+
+ImageInput = str | os.PathLike[str] | bytes | Image.Image
+
+
+class Model:
+    """Runs on `devices`: by default this host's accelerators, or its CPU. Never on other hosts'.
+
+    Attributes:
+        spec: The towers' sizes and the preprocessing.
+        module: The Flax NNX model, with `encode_image(pixels)` and `encode_text(tokens)`.
+        scale: t, in logit = t · cosine + b.
+        bias: b.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, Any],
+        *,
+        dtype: str = "float32",
+        devices: Sequence[jax.Device] | None = None,
+    ):
+        # Unrolled, each layer's weights are arrays of their own, which no call has to slice out.
+        compute = Compute(dtype=dtype, unroll=True)
+        mesh = Mesh(np.array(devices or _default_devices()), ("rows",))
+        self.spec = spec
+        self._weights = {name: np.asarray(array) for name, array in weights.items()}
+        self._rows = NamedSharding(mesh, P("rows"))
+        self.scale = float(np.exp(self._weights["log_scale"]))
+        self.bias = float(self._weights["bias"])
+        rounded: dict[str, Any] = {
+            name: array.astype(jnp.dtype(dtype), copy=False) if name.endswith("/kernel") else array
+            for name, array in self._weights.items()
+        }
+        self.module = jax.device_put(build(spec.config, rounded, compute), NamedSharding(mesh, P()))
+
+    def embed_images(self, images: Iterable[ImageInput]) -> np.ndarray:
+        """Unit embeddings [N, d] of paths, encoded bytes or PIL images."""
+        decode = functools.partial(load_pixels, spec=self.spec.image)
+        with ThreadPoolExecutor() as pool:
+            return self._embed(
+                self.module.image,
+                _as_list(images, "images"),
+                lambda batch: np.stack(list(pool.map(decode, batch))),
+            )
+
+    def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """Unit embeddings [N, d] of uint8 [N, size, size, 3], resized as `spec.image` says."""
+        return self._embed(self.module.image, pixels, np.asarray)
+
+    def embed_texts(self, texts: Iterable[str], *, prompts: bool = False) -> np.ndarray:
+        """Unit embeddings [M, d]. With `prompts`, texts are treated as zero-shot prompts."""
+        tokenize = functools.partial(self.spec.tokenizer, prompts=prompts)
+        return self._embed(self.module.text, _as_list(texts, "texts"), tokenize)
+
+    def logits(
+        self, images: Iterable[ImageInput], texts: Iterable[str], *, prompts: bool = False
+    ) -> np.ndarray:
+        """[N, M]. The sigmoid of a logit is the probability that its pair matches."""
+        cosines = self.embed_images(images) @ self.embed_texts(texts, prompts=prompts).T
+        return self.scale * cosines + self.bias
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights and the preprocessing: equal for models that embed alike."""
+        digest = hashlib.sha256(json.dumps(self.spec.describe(), sort_keys=True).encode())
+        digest.update(self.spec.tokenizer.backend.to_str().encode())
+        for name in sorted(self._weights):
+            digest.update(np.ascontiguousarray(self._weights[name]).data)
+        return digest.hexdigest()
+
+    def _embed(self, tower: Any, items: Any, prepare: Any) -> np.ndarray:
+        return embed_in_batches(tower, items, prepare, self._rows, self.spec.config.image.width)
+
+
+def load(name: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
+    """Open a Hugging Face name, a run folder, an export, or a checkpoint in a known format."""
+    return Model(*read_model(name), dtype=dtype)
+
+
+def _default_devices() -> list[jax.Device]:
+    devices = jax.local_devices()
+    return devices[:1] if devices[0].platform == "cpu" else devices  # CPU devices share the cores
+
+
+def _as_list(items: Iterable[Any], name: str) -> list[Any]:
+    if isinstance(items, str | bytes | os.PathLike | Image.Image):
+        raise UserError(f"{name} must be a list; put a single one in brackets")
+    return list(items)

@@ -1,0 +1,71 @@
+"""The small layers. Each is made from its own weights, and computes in its input's dtype."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from siglip_jax.models.parameters import Weights
+
+NORM_EPSILON = 1e-6
+
+# One PRNG key per example, or None for no randomness.
+Keys = jax.Array | None
+
+
+def under(prefix: str, weights: Weights) -> Weights:
+    """The weights whose names start with `prefix`, by the rest of their names."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: array for name, array in weights.items() if name.startswith(start)}
+
+
+def precision_for(x: jax.Array) -> jax.lax.Precision | None:
+    """Unless told otherwise, TPUs and GPUs round the factors of a float32 product."""
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
+def fold_in(keys: Keys, site: int | jax.Array) -> Keys:
+    """Each example's key for one place in the model."""
+    return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
+
+
+def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    if keys is None or rate == 0:
+        return x
+    kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+class Linear(nnx.Module):
+    def __init__(self, weights: Weights):
+        self.kernel = nnx.Param(weights["kernel"])
+        self.bias = nnx.Param(weights["bias"])
+
+    def __call__(self, x: jax.Array, *, add_bias: bool = True) -> jax.Array:
+        # As one 2-D product, whose gradients need no transposed copies of the activations.
+        rows = x.reshape(-1, x.shape[-1])
+        y = jnp.dot(rows, self.kernel[...].astype(x.dtype), precision=precision_for(x))
+        if add_bias:
+            y += self.bias[...].astype(x.dtype)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, weights: Weights):
+        self.scale = nnx.Param(weights["scale"])
+        self.bias = nnx.Param(weights["bias"])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        variance = jnp.square(centred).mean(-1, keepdims=True)
+        y = centred * jax.lax.rsqrt(variance + NORM_EPSILON) * self.scale[...] + self.bias[...]
+        return y.astype(x.dtype)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, weights: Weights):
+        self.up = Linear(under("up", weights))
+        self.down = Linear(under("down", weights))
+
+    def __call__(self, x: jax.Array, rate: float = 0.0, keys: Keys = None) -> jax.Array:
+        return self.down(dropout(jax.nn.gelu(self.up(x), approximate=True), rate, keys))

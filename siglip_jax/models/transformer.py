@@ -1,0 +1,85 @@
+"""The stack of pre-norm layers that both towers share."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from siglip_jax.models.attention import Attention
+from siglip_jax.models.config import Compute, TowerConfig
+from siglip_jax.models.layers import Keys, LayerNorm, Mlp, dropout, fold_in, under
+from siglip_jax.models.parameters import Weights
+
+
+class Block(nnx.Module):
+    def __init__(self, weights: Weights, heads: int, compute: Compute):
+        self.attention_norm = LayerNorm(under("attention_norm", weights))
+        self.attention = Attention(under("attention", weights), heads, compute.fused_attention)
+        self.mlp_norm = LayerNorm(under("mlp_norm", weights))
+        self.mlp = Mlp(under("mlp", weights))
+        self.rate = compute.dropout
+
+    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
+        return self._add_branches(x, self.attention(self.attention_norm(x)), keys)
+
+    def last_position(self, x: jax.Array, keys: Keys) -> jax.Array:
+        """`self(x)[:, -1]`, without the work for the other positions."""
+        normed = self.attention_norm(x)
+        return self._add_branches(x[:, -1], self.attention.pool(normed[:, -1], normed), keys)
+
+    def _add_branches(self, x: jax.Array, attended: jax.Array, keys: Keys) -> jax.Array:
+        x += dropout(attended, self.rate, fold_in(keys, 0))
+        mixed = self.mlp(self.mlp_norm(x), self.rate, fold_in(keys, 1))
+        return x + dropout(mixed, self.rate, fold_in(keys, 2))
+
+
+# Under `jit`, so that unrolled layers are traced once between them.
+_run_block = jax.jit(Block.__call__)
+_RUN_BLOCK = {
+    "none": _run_block,
+    "dots": jax.checkpoint(
+        _run_block, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    ),
+    "full": jax.checkpoint(_run_block),
+}
+
+
+class Layers(nnx.Module):
+    """One `Block` of stacked weights to scan over or, if unrolled, a `Block` for each layer."""
+
+    def __init__(self, weights: Weights, tower: TowerConfig, compute: Compute):
+        self.depth = tower.depth
+        self.compute = compute
+        if compute.unroll:
+            # Iterating over an array unstacks it at once, so its gradient is one concatenation.
+            layers = zip(*weights.values(), strict=True)
+            self.blocks = nnx.List(
+                Block(dict(zip(weights, layer, strict=True)), tower.heads, compute)
+                for layer in layers
+            )
+        else:
+            self.stacked = Block(weights, tower.heads, compute)
+
+    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
+        return self._first(self.depth, x, keys)
+
+    def last_position(self, x: jax.Array, keys: Keys) -> jax.Array:
+        """`self(x)[:, -1]`, which needs little of the last layer."""
+        last = self.depth - 1
+        block = self.blocks[last] if self.compute.unroll else self._slice(last)
+        return block.last_position(self._first(last, x, keys), fold_in(keys, last))
+
+    def _first(self, count: int, x: jax.Array, keys: Keys) -> jax.Array:
+        run = _RUN_BLOCK[self.compute.remat]
+        if self.compute.unroll:
+            for index in range(count):
+                x = run(self.blocks[index], x, fold_in(keys, index))
+            return x
+
+        def step(x: jax.Array, layer: tuple[Block, jax.Array]) -> tuple[jax.Array, None]:
+            block, index = layer
+            return run(block, x, fold_in(keys, index)), None
+
+        return jax.lax.scan(step, x, (self._slice(slice(count)), jnp.arange(count)))[0]
+
+    def _slice(self, layers: int | slice) -> Block:
+        return jax.tree.map(lambda stacked: stacked[layers], self.stacked)
