@@ -1,0 +1,22 @@
+"""Contrastive losses in linear memory, on one device or a ring of them.
+
+Three ideas are kept apart. A *pair function* (`sigmoid`, `softmax`) turns logits and labels into
+losses and gradients; `tiling` applies one to a block of pairs; `ring` brings every block together.
+"""
+
+from siglip_jax.losses.bias import calibrate_bias, prior_bias
+from siglip_jax.losses.dense import dense_sigmoid_loss, dense_softmax_loss
+from siglip_jax.losses.rows import wide_ids
+from siglip_jax.losses.sigmoid import GradientSums, sigmoid_loss
+from siglip_jax.losses.softmax import softmax_loss
+
+__all__ = [
+    "GradientSums",
+    "calibrate_bias",
+    "dense_sigmoid_loss",
+    "dense_softmax_loss",
+    "prior_bias",
+    "sigmoid_loss",
+    "softmax_loss",
+    "wide_ids",
+]

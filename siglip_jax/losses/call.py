@@ -1,0 +1,103 @@
+"""From a caller's arguments to the `Pairs` on each device. Every public function comes this way."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
+
+from siglip_jax.losses.pairs import Pairs
+from siglip_jax.losses.placement import AxisName, Placement, find_placement
+from siglip_jax.losses.rows import Rows, check_sides_agree, checked_rows, checked_scalar
+from siglip_jax.losses.sums import vary, varying_axes
+from siglip_jax.losses.tiling import default_tile_size
+
+
+class Options(TypedDict, total=False):
+    """The keywords that all losses share; `sigmoid_loss` describes them."""
+
+    axis_name: AxisName
+    mesh: Mesh | AbstractMesh | None
+    local: bool
+    image_ids: ArrayLike | None
+    text_ids: ArrayLike | None
+    mask: ArrayLike | None
+    image_mask: ArrayLike | None
+    text_mask: ArrayLike | None
+    normalize: bool
+    precision: lax.PrecisionLike
+    tile_size: int | None
+
+
+def call_on_pairs(
+    function: Callable[..., Any],
+    image: ArrayLike,
+    text: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    *settings: Any,
+    **options: Unpack[Options],
+) -> Any:
+    """Runs `function(pairs, *settings)` on every device; it must return the same on all."""
+    if unknown := sorted(options.keys() - Options.__optional_keys__):
+        raise TypeError(
+            f"unknown keyword {unknown[0]!r}; known: {', '.join(Options.__annotations__)}"
+        )
+    masks = options.get("image_mask"), options.get("text_mask")
+    if (mask := options.get("mask")) is not None:
+        if any(side is not None for side in masks):
+            raise ValueError("mask= covers both sides; give it, or image_mask= and text_mask=")
+        masks = mask, mask
+    images = checked_rows("image", image, options.get("image_ids"), masks[0])
+    texts = checked_rows("text", text, options.get("text_ids"), masks[1])
+    check_sides_agree(images, texts)
+    placement = find_placement(
+        images, texts, options.get("axis_name"), options.get("mesh"), options.get("local", False)
+    )
+
+    given = jnp.promote_types(images.embeddings.dtype, texts.embeddings.dtype)
+    wide = jnp.promote_types(given, jnp.float32)
+    precision = options.get("precision")
+    if precision is None and given == wide:
+        precision = lax.Precision.HIGHEST  # Accelerators would otherwise round fp32 operands.
+    if (tile_size := options.get("tile_size")) is not None and tile_size < 1:
+        raise ValueError(f"tile_size must be positive, got {tile_size}")
+    pairs = Pairs(
+        images._replace(embeddings=images.embeddings.astype(given)),
+        texts._replace(embeddings=texts.embeddings.astype(given)),
+        checked_scalar("scale", scale, wide),
+        checked_scalar("bias", bias, wide),
+        ring=placement.ring(),
+        normalize=options.get("normalize", True),
+        precision=precision,
+        tile_size=tile_size or default_tile_size(),
+    )
+    return _run(function, settings, placement, pairs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    function: Callable[..., Any], settings: tuple[Any, ...], placement: Placement, pairs: Pairs
+) -> Any:
+    def on_device(sides: tuple[Rows, Rows], scale: Array, bias: Array) -> Any:
+        local = dataclasses.replace(pairs, images=sides[0], texts=sides[1], scale=scale, bias=bias)
+        # Marking t and b as per-device *before* the custom rule makes JAX sum their gradients.
+        return function(vary(local, varying_axes((local, local.ring.index()))), *settings)
+
+    axes, mesh = placement
+    sides = pairs.images, pairs.texts
+    if mesh is None:
+        return on_device(sides, pairs.scale, pairs.bias)
+    if mesh.explicit_axes:  # `shard_map` does not move data along Explicit axes by itself.
+        explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
+        sides = jax.sharding.reshard(sides, NamedSharding(mesh, P(explicit or None)))
+    specs = P(axes or None), P(), P()
+    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P())(
+        sides, pairs.scale, pairs.bias
+    )

@@ -1,0 +1,86 @@
+"""A loss and all its gradients from the same pass: three matrix products, nothing recomputed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from siglip_jax.losses.pairs import Pairs, Tile, per_norms
+from siglip_jax.losses.rows import Rows
+from siglip_jax.losses.sums import Sums
+
+
+class Gradients(NamedTuple):
+    """Of the loss summed over devices. `scale` and `bias` hold this device's share."""
+
+    images: Array
+    texts: Array
+    scale: Array
+    bias: Array
+
+
+def sum_with_gradients(
+    pairs: Pairs, pair_function: Callable[[Tile], tuple[Any, Array]]
+) -> tuple[Any, Gradients]:
+    """One turn of the ring. `pair_function` gives what to total for a tile, and ∂loss/∂logits."""
+    # Gradients underflow in fp16. bf16 has the range, and keeps the products on fast hardware.
+    given = pairs.images.embeddings.dtype
+    dtype = given if given == jnp.bfloat16 else pairs.dtype
+
+    def of_tile(tile: Tile) -> Sums:
+        total, gradient = pair_function(tile)
+        weights = per_norms(gradient, tile.images, tile.texts).astype(dtype)
+        return Sums(
+            (total, gradient.sum()),
+            pairs.product("ij,jd->id", weights, tile.texts.zero_padded().astype(dtype)),
+            pairs.product("ij,id->jd", weights, tile.images.zero_padded().astype(dtype)),
+        )
+
+    def along(rows: Rows, pull: Array) -> Array:
+        return pairs.row_products(rows.zero_padded(), pull)
+
+    def through_norm(rows: Rows, pull: Array) -> Array:
+        if pairs.normalize:  # Lengthening a vector changes nothing, so that component goes.
+            radial = along(rows, pull) * pairs.completed(rows).inverse_norms ** 2
+            pull = pull - radial[:, None] * rows.zero_padded()
+        return pairs.scale * pull
+
+    (total, bias), image_pull, text_pull = pairs.sum(of_tile)
+    return total, Gradients(
+        through_norm(pairs.images, image_pull),
+        through_norm(pairs.texts, text_pull),
+        along(pairs.images, image_pull).sum(),  # Σ_ij gradient_ij·cosine_ij, with no N×M work
+        bias,
+    )
+
+
+def differentiable(
+    function: Callable[[Pairs], tuple[Array, Any, Gradients]], pairs: Pairs
+) -> tuple[Array, Any]:
+    """(loss, extras) summed over devices, from a `function` that also gives the loss's gradients.
+
+    JAX removes the products that a caller does not use: one is left when nothing is
+    differentiated. The extras count as constants.
+    """
+
+    @jax.custom_jvp
+    def local(pairs: Pairs) -> tuple[Array, Any]:
+        return function(pairs)[:2]
+
+    @local.defjvp
+    def local_jvp(primals: tuple[Pairs], tangents: tuple[Pairs]) -> tuple[Any, Any]:
+        loss, extras, gradients = function(*primals)
+        (moves,) = tangents
+        directions = moves.images.embeddings, moves.texts.embeddings, moves.scale, moves.bias
+        # Transposed, this scales the fp32 gradients by the cotangent (an fp16 loss scale, say)
+        # before they are cast to the inputs' type.
+        change = sum(
+            (g * d.astype(g.dtype)).sum() for g, d in zip(gradients, directions, strict=True)
+        )
+        return (loss, extras), (change, jax.tree.map(jnp.zeros_like, extras))
+
+    # The rule is right only for the sum over devices. Leaving that sum to JAX keeps gradients
+    # equal to a dense loss's, whether `check_vma` is on or off.
+    return pairs.ring.sum(local(pairs))
