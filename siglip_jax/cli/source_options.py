@@ -1,0 +1,38 @@
+"""The options of every command that takes a SOURCE."""
+
+import argparse
+import dataclasses
+
+from siglip_jax.data.config import SourceOptions
+
+HELP = {
+    "image_column": "the column of pictures or paths, if its name is unusual",
+    "text_column": "the column of captions",
+    "label_column": "the column of class labels, to use instead of captions",
+    "image_root": "the folder that relative paths start from (default: the table's)",
+    "encoding": "of tables and caption files (default: utf-8)",
+    "tfds_dir": "where tfds:NAME is prepared (default: $TFDS_DATA_DIR or ~/tensorflow_datasets)",
+}
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the source")
+    for name, summary in HELP.items():
+        group.add_argument(f"--{name}", metavar=name.rpartition("_")[2].upper(), help=summary)
+    group.add_argument(
+        "--templates",
+        nargs="+",
+        metavar="TEXT",
+        help="captions for classes, with {} for the name (default: 'a photo of a {}.')",
+    )
+    group.add_argument(
+        "--class_names", nargs="+", metavar="NAME", help="the classes' names, in label order"
+    )
+
+
+def source_options(args: argparse.Namespace) -> SourceOptions:
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(SourceOptions)}
+    given = {name: value for name, value in values.items() if value is not None}
+    for name in given.keys() & {"templates", "class_names"}:
+        given[name] = tuple(given[name])
+    return SourceOptions(**given)

@@ -1,0 +1,103 @@
+"""Find and open files, local or remote."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from braceexpand import UnbalancedBracesError, braceexpand
+from etils import epath
+
+from siglip_jax.errors import UserError
+
+IMAGE_SUFFIXES = frozenset(
+    {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "webp", "avif", "tif", "tiff", "ppm", "pgm"}
+    | {"heic", "heif"}  # not decodable, but photos must be counted as skipped, not overlooked
+)
+EVALUATION_SPLITS = ("validation", "val", "valid", "test")  # in order of preference
+
+
+def absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def suffix(path: str) -> str:
+    return path.rpartition(".")[2].lower()
+
+
+def is_hidden(relative_path: str) -> bool:
+    """True for `.DS_Store`, `._x.jpg`, `__MACOSX/x.jpg` and the like."""
+    return bool(re.search(r"(^|/)(\.(?!\.?/)|__MACOSX/)", relative_path))
+
+
+def expand(pattern: str) -> list[str]:
+    """The files that a pattern with wildcards or brace ranges names."""
+    try:
+        patterns = list(braceexpand(pattern))
+    except UnbalancedBracesError:
+        raise UserError(f"{pattern}: unbalanced braces") from None
+    paths = []
+    for one in patterns:
+        fixed = re.match(r"[^*?[]*/(?=.*[*?[])", one)
+        if fixed:
+            paths += sorted(map(str, epath.Path(fixed[0]).glob(one[fixed.end() :])))
+        else:
+            paths.append(one)
+    paths = [path for path in paths if not is_hidden(os.path.basename(path))]
+    # One listing for each folder is far quicker than a request for each shard.
+    folders = map(epath.Path, {os.path.dirname(path) for path in paths})
+    present = {str(file) for folder in folders if folder.is_dir() for file in folder.iterdir()}
+    missing = [path for path in paths if path not in present]
+    if missing or not paths:
+        raise UserError(f"no such file or folder: {(missing or [pattern])[0]}")
+    return paths
+
+
+def list_files(folder: str) -> list[str]:
+    """Every visible file below a folder, sorted, as relative paths."""
+    if "://" in folder:
+        walk: Iterator[tuple[Any, list[str], list[str]]] = epath.Path(folder).walk()
+    else:
+        walk = os.walk(folder, followlinks=True)
+    files, root = [], folder.rpartition("://")[2].rstrip("/")
+    for parent, children, names in walk:
+        children[:] = [child for child in children if not is_hidden(f"{child}/")]
+        below = str(parent).rpartition("://")[2].removeprefix(root).strip("/")
+        files += [f"{below}/{name}" if below else name for name in names]
+    return sorted(file for file in files if not is_hidden(file))
+
+
+def open_binary(path: str) -> IO[bytes]:
+    return epath.Path(path).open("rb")  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def open_text(path: str, encoding: str) -> Iterator[IO[str]]:
+    with decoding(path, encoding), open_binary(path) as file:
+        yield io.TextIOWrapper(file, without_bom(encoding))
+
+
+@contextlib.contextmanager
+def decoding(name: str, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise UserError(
+            f"{name} is not {encoding} text: save it as UTF-8, or set encoding "
+            "(Excel writes cp1252, or utf-16 for 'Unicode Text')"
+        ) from None
+
+
+def without_bom(encoding: str) -> str:
+    return "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
+
+
+def choose_split(source: str, split: str | None, splits: Sequence[str]) -> tuple[str, str | None]:
+    """The split to read (by default the training split), and the SOURCE to evaluate it on."""
+    chosen = split or (splits[0] if len(splits) == 1 else "train")
+    if chosen not in splits:
+        raise UserError(f"{source} has no split {chosen!r}: end it in :{' or :'.join(splits)}")
+    held_out = [name for name in EVALUATION_SPLITS if name in splits and chosen == "train"]
+    return chosen, f"{source}:{held_out[0]}" if held_out else None

@@ -1,0 +1,48 @@
+"""Folders of pictures: with `.txt` files beside them, in a sub-folder for each class, or bare."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from siglip_jax.data.config import SourceOptions
+from siglip_jax.data.formats.files import open_text
+from siglip_jax.data.formats.tables import LabelledTable, Table
+from siglip_jax.data.records import Record, Source, clean_captions
+
+
+def open_pictures(
+    folder: str, pictures: Sequence[str], files: Sequence[str], options: SourceOptions
+) -> Source:
+    """`pictures` and `files` are relative to `folder`."""
+    texts = {file[:-4]: file for file in files if file.lower().endswith(".txt")}
+    beside = [texts.get(os.path.splitext(path)[0]) or texts.get(path) for path in pictures]
+    classes = [path.partition("/")[0] if "/" in path else "" for path in pictures]
+    names = set(classes) - {""}
+    numbered = all(map(str.isdecimal, names)) and not options.class_names  # years, say
+    if any(beside) or len(names) < 2 or numbered:
+        return CaptionFiles(folder, options, _table(pictures, beside), folder)
+    return LabelledTable(folder, options, _table(pictures, classes), folder)
+
+
+class CaptionFiles(Table):
+    """The second column names the file that holds the caption, which is read when it is needed."""
+
+    def take(self, indices: Sequence[int]) -> list[Record]:
+        records = super().take(indices)
+        for record in records:
+            if record.texts:
+                path = os.path.join(self.root, record.texts[0])
+                with open_text(path, self.options.encoding) as file:
+                    record.texts = clean_captions(file.read())
+            else:
+                record.why_no_text = "no .txt file beside the image"
+        return records
+
+    def signature(self) -> Iterator[bytes]:
+        yield from super().signature()
+        yield from Source.signature(self)
+
+
+def _table(pictures: Sequence[str], texts: Sequence[str | None]) -> pa.Table:
+    return pa.table({"image": pictures, "text": pa.array(texts, pa.string())})

@@ -1,0 +1,141 @@
+"""Prepared TensorFlow Datasets, in ArrayRecord or TFRecord files, without TensorFlow."""
+
+import itertools
+import os
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow_datasets as tfds
+from array_record.python.array_record_data_source import ArrayRecordDataSource
+from etils import epath
+from google.protobuf.message import DecodeError
+from tensorflow_datasets.proto.tf_example_pb2 import Example
+
+from siglip_jax.data.config import SourceOptions
+from siglip_jax.data.formats import files
+from siglip_jax.data.formats.columns import find_columns
+from siglip_jax.data.images import BadImage
+from siglip_jax.data.records import IndexedSource, Record, ShardedSource, Source, clean_captions
+from siglip_jax.errors import UserError
+
+
+def open_by_name(name: str, split: str | None, options: SourceOptions) -> Source:
+    """Only looks in the data folder: `tfds.builder` would also ask Google's servers."""
+    root = options.tfds_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+    folder = epath.Path(files.absolute(root), name)
+    patterns = ["*/" * depth + "dataset_info.json" for depth in range(3)]
+    found = [str(info.parent) for pattern in patterns for info in folder.glob(pattern)]
+    if not found:
+        raise UserError(
+            f"no prepared TFDS dataset in {folder}: run `tfds build {name}`, or set tfds_dir"
+        )
+    return open_prepared(found, split, options)
+
+
+def open_prepared(folders: Sequence[str], split: str | None, options: SourceOptions) -> Source:
+    """The latest version among `folders`, which each hold a `dataset_info.json`."""
+    folders = [folder for folder in folders if "incomplete" not in os.path.basename(folder)]
+    datasets = sorted({os.path.dirname(folder) for folder in folders})
+    if len(datasets) != 1:
+        raise UserError(f"name one complete TFDS dataset; found: {', '.join(datasets) or 'none'}")
+    folder = max(folders, key=lambda path: [int(number) for number in re.findall(r"\d+", path)])
+    info = tfds.builder_from_directory(folder).info
+    base, bracket, part = (split or "").partition("[")
+    base, test_split = files.choose_split(folder, base, list(info.splits))
+    split = base + bracket + part
+    try:
+        parts = info.splits[split].file_instructions
+    except (ValueError, AssertionError) as error:
+        raise UserError(f"{folder}: cannot take {split!r}: {error}") from None
+    readers = {"array_record": ArrayRecords, "tfrecord": TFRecords}
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in readers:
+        raise UserError(f"{folder} is in {file_format}: prepare it as array_record or tfrecord")
+    source = readers[file_format](f"{folder}:{split}", options, parts, info.features)
+    source.size, source.test_split = sum(part.take for part in parts), test_split
+    return source
+
+
+class Examples:
+    """Turns serialised examples into records, parsing only the two features that are needed."""
+
+    def __init__(self, source: Source, features: Any):
+        self.source = source
+        leaves = dict(_leaves(features))
+        # A nested feature such as `captions/text` also goes by its parent's name.
+        keys = {key: key for key in leaves} | {
+            key.removesuffix("/text"): key for key in leaves if key.endswith("/text")
+        }
+        self.columns = find_columns(list(keys), source.options, source.name)
+        self.image, self.text = keys[self.columns.image], keys[self.columns.text]
+        if self.columns.labelled:
+            names = getattr(leaves[self.text], "names", None)
+            source.name_classes(None if all(map(str.isdecimal, names or ())) else names)
+
+    def record(self, name: str, index: int, serialised: bytes) -> Record:
+        try:
+            features = Example.FromString(serialised).features.feature
+        except DecodeError:
+            return Record(name, index, BadImage("damaged record"), ())
+        image, text = next(iter(features[self.image].bytes_list.value), b""), features[self.text]
+        if self.columns.labelled:
+            label = next(iter(text.int64_list.value), None)
+            return self.source.class_record(name, index, image, label)
+        with files.decoding(name, "utf-8"):
+            return Record(
+                name, index, image, clean_captions(map(bytes.decode, text.bytes_list.value))
+            )
+
+
+class ArrayRecords(IndexedSource):
+    def __init__(self, name: str, options: SourceOptions, parts: Sequence[Any], features: Any):
+        super().__init__(name, options)
+        self.examples = Examples(self, features)
+        self.reader = ArrayRecordDataSource(parts)
+
+    def take(self, indices: Sequence[int]) -> list[Record]:
+        examples = zip(indices, self.reader.__getitems__(indices) if indices else (), strict=True)
+        return [self.examples.record(f"{self.name}/{i}", i, example) for i, example in examples]
+
+
+class TFRecords(ShardedSource):
+    def __init__(self, name: str, options: SourceOptions, parts: Sequence[Any], features: Any):
+        super().__init__(name, options, [part.filename for part in parts])
+        self.examples = Examples(self, features)
+        self.parts = parts
+
+    def read_shard(self, shard: int) -> Iterator[Record]:
+        part, count = self.parts[shard], 0
+        end = part.skip + part.take
+        for serialised in itertools.islice(_read_tfrecord(part.filename), part.skip, end):
+            name = f"{part.filename}/{part.skip + count}"
+            yield self.examples.record(name, self.record_index(shard, count), serialised)
+            count += 1
+        if count < part.take:
+            damage = BadImage("damaged shard, read up to the damage")
+            yield Record(part.filename, self.record_index(shard, count), damage, ())
+
+
+def _read_tfrecord(path: str) -> Iterator[bytes]:
+    """Stops at a record that is cut short. (grain's reader opens local files only.)"""
+    header = struct.Struct("<Q4x")  # the length and its checksum; another follows the content
+    left = epath.Path(path).stat().length
+    with files.open_binary(path) as file:
+        while left >= header.size:
+            (length,) = header.unpack(file.read(header.size))
+            left -= header.size + length + 4
+            if left >= 0:
+                yield file.read(length + 4)[:length]
+
+
+def _leaves(feature: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every feature under its key in a serialised example."""
+    if isinstance(feature, tfds.features.Sequence):
+        yield from _leaves(feature.feature, key)
+    elif isinstance(feature, tfds.features.FeaturesDict):
+        for name, child in feature.items():
+            yield from _leaves(child, f"{key}/{name}" if key else name)
+    else:
+        yield key, feature

@@ -1,0 +1,153 @@
+"""What every format is read into: records, in a source with random access or in shards."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from siglip_jax.data.config import SourceOptions
+from siglip_jax.data.images import BadImage, read_image_file
+from siglip_jax.errors import UserError
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    """A picture and its captions. Only rows of a table that list the same file share a name."""
+
+    name: str  # a path, or a shard and a key
+    index: int  # sorts the records of a source into source order
+    image: bytes | str | Callable[[], bytes] | BadImage  # a str is a path
+    texts: tuple[str, ...]  # with a label: the class name in each template
+    label: int | None = None
+    why_no_text: str = "empty caption"
+
+    def read(self) -> bytes:
+        """The encoded picture. Raises BadImage if there is none."""
+        if isinstance(self.image, bytes):
+            return self.image
+        if isinstance(self.image, BadImage):
+            raise self.image
+        return read_image_file(self.image) if isinstance(self.image, str) else self.image()
+
+
+def content_id(content: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(content)
+
+
+def clean_captions(value: str | Iterable[str | None] | None) -> tuple[str, ...]:
+    """The captions in a cell, without empty ones, outer spaces or Windows line ends."""
+    texts = [value] if value is None or isinstance(value, str) else value
+    return tuple(text.strip().replace("\r\n", "\n") for text in texts if text and text.strip())
+
+
+class Source(abc.ABC):
+    size: int | None = None  # records, if known without reading them
+    class_names: tuple[str, ...] | None = None
+    test_split: str | None = None  # the SOURCE of its own evaluation split
+    withheld: frozenset[int] = frozenset()  # ids of pictures that training must not see
+
+    def __init__(self, name: str, options: SourceOptions):
+        self.name = name
+        self.options = options
+        self.templates = options.templates
+
+    @abc.abstractmethod
+    def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
+        """This host's share, once through in source order."""
+
+    @abc.abstractmethod
+    def sample(self, limit: int) -> Iterator[Record]:
+        """At most `limit` records, always the same ones, in source order."""
+
+    def signature(self) -> Iterator[bytes]:
+        """Pieces that change when the pairs do, but not when the source is moved."""
+        yield repr(self.size).encode()
+        for record in self.sample(1000):
+            yield repr((os.path.basename(record.name), record.texts)).encode()
+
+    def name_classes(self, own_names: Sequence[str] | None) -> None:
+        """Make this a class source. The `class_names` option overrides the source's own names."""
+        names = self.options.class_names or [name.replace("_", " ") for name in own_names or ()]
+        if not names:
+            raise UserError(
+                f"{self.name} has numbers as labels, and no captions or class names: "
+                "set class_names, or text_column if another column holds captions"
+            )
+        if own_names and len(names) != len(own_names):
+            raise UserError(
+                f"{self.name} has {len(own_names)} classes, but class_names lists {len(names)}"
+            )
+        self.class_names = tuple(names)
+        self._prompts = [tuple(t.replace("{}", name) for t in self.templates) for name in names]
+
+    def class_record(
+        self, name: str, index: int, image: bytes | str | BadImage, label: int | None
+    ) -> Record:
+        if label is None or not 0 <= label < len(self._prompts):
+            return Record(name, index, image, (), why_no_text="no label, or an unknown one")
+        return Record(name, index, image, self._prompts[label], label)
+
+
+class IndexedSource(Source):
+    """A source with random access."""
+
+    size: int
+
+    @abc.abstractmethod
+    def take(self, indices: Sequence[int]) -> list[Record]: ...
+
+    def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
+        return self._take_lazily(range(host, self.size, hosts))
+
+    def sample(self, limit: int) -> Iterator[Record]:
+        chosen = np.random.default_rng(0).choice(self.size, min(limit, self.size), replace=False)
+        return self._take_lazily(sorted(chosen.tolist()))
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        """Every record's label, or -1."""
+        return np.array([-1 if r.label is None else r.label for r in self.records()], np.int32)
+
+    def _take_lazily(self, indices: Sequence[int], chunk: int = 128) -> Iterator[Record]:
+        for start in range(0, len(indices), chunk):
+            yield from self.take(indices[start : start + chunk])
+
+
+class ShardedSource(Source):
+    """A source whose files are read from front to back."""
+
+    def __init__(self, name: str, options: SourceOptions, shards: Sequence[str]):
+        super().__init__(name, options)
+        self.shards = shards
+
+    @abc.abstractmethod
+    def read_shard(self, shard: int) -> Iterator[Record]: ...
+
+    def shards_of(self, host: int, hosts: int) -> range:
+        count = len(self.shards)
+        return range(host, count, hosts) if count >= hosts else range(count)
+
+    def read_share(self, shard: int, host: int, hosts: int) -> Iterator[Record]:
+        """A shard of this host's. With fewer shards than hosts, they take turns within each."""
+        first, step = (0, 1) if len(self.shards) >= hosts else ((host + shard) % hosts, hosts)
+        return itertools.islice(self.read_shard(shard), first, None, step)
+
+    def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
+        for shard in self.shards_of(host, hosts):
+            yield from self.read_share(shard, host, hosts)
+
+    def sample(self, limit: int) -> Iterator[Record]:
+        return itertools.islice(self.records(), limit)
+
+    def signature(self) -> Iterator[bytes]:
+        yield from super().signature()
+        yield repr([os.path.basename(shard) for shard in self.shards]).encode()
+
+    @staticmethod
+    def record_index(shard: int, position: int) -> int:
+        return shard << 32 | position

@@ -1,0 +1,69 @@
+"""Open a SOURCE, or the training and evaluation sources of a config."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+import xxhash
+from etils import epath
+
+from siglip_jax.data.config import DataConfig, SourceOptions
+from siglip_jax.data.formats.detect import open_path
+from siglip_jax.data.formats.scenes import Scenes
+from siglip_jax.data.holdout import hold_out
+from siglip_jax.data.mixture import mix
+from siglip_jax.data.records import Record, Source
+from siglip_jax.errors import UserError
+
+__all__ = ["Record", "Source", "fingerprint", "open_source", "open_splits", "sample_texts"]
+
+DEFAULT_OPTIONS = SourceOptions()
+# Each record of a stream brings its picture along, so a large sample of one is slow to read.
+STREAM_SAMPLE = 20_000
+
+
+def open_source(spec: str, options: SourceOptions = DEFAULT_OPTIONS) -> Source:
+    """`spec` is `scenes`, `tfds:NAME`, a path or a pattern, and may end in `:SPLIT`."""
+    if not spec:
+        raise UserError("the source is empty: give a table, a folder, shards or tfds:NAME")
+    by_name = spec.startswith("tfds:")
+    name, split = spec.removeprefix("tfds:"), None
+    match = re.fullmatch(r"(.+):([\w-]+(?:\[.*\])?)", name)
+    if match and (by_name or not epath.Path(spec).exists()):
+        name, split = match.groups()
+    if by_name:
+        from siglip_jax.data.formats.tfds import open_by_name
+
+        return open_by_name(name, split, options)
+    if name == "scenes":
+        return Scenes(split or "train", options)
+    return open_path(name, split, options)
+
+
+def open_splits(config: DataConfig) -> tuple[Source, Source | None]:
+    """For evaluation: `eval_source`, else the `holdout`, else the source's own split, if any."""
+    if not config.weights:
+        raise UserError("there is nothing to train on: set data.source")
+    weights = list(config.weights.values())
+    train = [open_source(spec, config) for spec in config.weights]
+    if config.eval_source:
+        held_out = [open_source(config.eval_source, config)]
+    elif config.holdout:
+        train, held_out = hold_out(train, config.holdout)
+    else:
+        held_out = [open_source(part.test_split, config) for part in train if part.test_split]
+    return mix(train, weights), mix(held_out, [1.0] * len(held_out)) if held_out else None
+
+
+def sample_texts(train: Source, limit: int) -> Iterator[str]:
+    """Up to `limit` captions, the same on every host."""
+    records = train.sample(min(limit, STREAM_SAMPLE) if train.size is None else limit)
+    return itertools.islice((text for record in records for text in record.texts), limit)
+
+
+def fingerprint(train: Source) -> str:
+    """Changes when the pairs do. It reads no picture, and only samples those in shards."""
+    digest = xxhash.xxh3_128()
+    for piece in train.signature():
+        digest.update(piece)
+    return digest.hexdigest()
