@@ -12,7 +12,9 @@ import numpy as np
 from siglip_jax.data.images import BadImage, ImageSpec, load_pixels
 from siglip_jax.data.records import Record, Source, content_id
 from siglip_jax.data.skips import SkipLog
+from siglip_jax.errors import UserError
 
+PROBE = 1000  # records searched for a usable pair
 CHUNK = 16  # records for each task, so that handing them to a thread costs little
 
 
@@ -80,6 +82,17 @@ def batch_records(
 def identified(records: Iterable[Record]) -> dict[int, int]:
     """The picture's id for each record's index, where it has a caption and can be read."""
     return {r.index: loaded.image_id for r, loaded in load_all(records, None) if not loaded.fault}
+
+
+def require_usable_pair(source: Source) -> None:
+    """Fails quickly, and says what it found, if a sample of the source has no usable pair."""
+    skipped = SkipLog(keep=1)
+    for record in source.sample(PROBE):
+        fault = load(record, lambda encoded: load_pixels(encoded, ImageSpec(1))).fault
+        if not fault:
+            return
+        skipped.add(record.name, fault)
+    raise UserError(f"{source.name} has no usable pair: found {skipped.summary() or 'no records'}")
 
 
 def load(record: Record, decode: Decoder | None, captioned: bool = True) -> Loaded:

@@ -73,5 +73,5 @@ def write_contact_sheet(
 def check_replaceable(path: str | os.PathLike) -> None:
     if epath.Path(path).exists():
         with epath.Path(path).open("rb") as file:
-            if MARK.encode() not in file.read(500):  # type: ignore[operator]
+            if MARK.encode() not in file.read(500):
                 raise UserError(f"{path} exists and is not a contact sheet: choose another name")

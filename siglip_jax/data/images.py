@@ -92,7 +92,7 @@ def read_image_file(path: str | os.PathLike) -> bytes:
     try:
         # An epath.Path costs more to build than a small local picture costs to read.
         with epath.Path(path).open("rb") if "://" in str(path) else open(path, "rb") as file:
-            return file.read()  # type: ignore[return-value]
+            return file.read()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
         raise BadImage("missing image file", os.fspath(path)) from None
     except OSError as error:

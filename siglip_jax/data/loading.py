@@ -1,6 +1,5 @@
 """Turn drawn records into the arrays of a training batch."""
 
-import functools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,9 +50,9 @@ class Loader:
         valid = np.array([not (one.fault or one.image_id in self.withheld) for one in loads])
         pixels = None
         if self.spec:
-            pixels = np.zeros((len(records), self.spec.size, self.spec.size, 3), np.uint8)
-            for row in np.flatnonzero(valid).tolist():
-                pixels[row] = loads[row].pixels
+            blank = np.zeros((self.spec.size, self.spec.size, 3), np.uint8)
+            rows = zip(loads, valid.tolist(), strict=True)
+            pixels = np.array([one.pixels if usable else blank for one, usable in rows])
             if self.config.flip:
                 _mirror(pixels, np.flatnonzero(flips < 0.5))
         tokens, text_ids = self._tokenize(records, choices.tolist())
@@ -64,12 +63,7 @@ class Loader:
     def _load_pictures(self, records: Sequence[Record], crops: np.ndarray) -> list[Loaded]:
         def load_rows(rows: list[int]) -> None:
             for row in rows:
-                decode = self.spec and functools.partial(
-                    load_training_pixels, spec=self.spec, crop=Crop(*crops[row].tolist())
-                )
-                loads[row] = load(records[row], decode)
-                if self.keeps_pictures and not loads[row].fault:
-                    self.pictures[records[row].name] = loads[row]
+                loads[row] = self._load_picture(records[row], Crop(*crops[row].tolist()))
 
         unread = Loaded()
         loads = [self.pictures.get(r.name, unread) if r.texts else unread for r in records]
@@ -77,6 +71,15 @@ class Loader:
         size = min(CHUNK, len(rows) // self.workers + 1)
         list(self.pool.map(load_rows, [rows[i : i + size] for i in range(0, len(rows), size)]))
         return loads
+
+    def _load_picture(self, record: Record, crop: Crop) -> Loaded:
+        spec = self.spec
+        loaded = load(
+            record, (lambda data: load_training_pixels(data, spec, crop)) if spec else None
+        )
+        if self.keeps_pictures and not loaded.fault:
+            self.pictures[record.name] = loaded
+        return loaded
 
     def _tokenize(
         self, records: Sequence[Record], choices: Sequence[float]

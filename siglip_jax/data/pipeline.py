@@ -7,9 +7,9 @@ from collections.abc import Generator, Sequence
 import grain
 from grain.experimental import ThreadPrefetchIterDataset
 
-from siglip_jax.data.batches import load
+from siglip_jax.data.batches import require_usable_pair
 from siglip_jax.data.config import DataConfig
-from siglip_jax.data.images import ImageSpec, load_pixels
+from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.loading import Loader, TrainBatch
 from siglip_jax.data.records import IndexedSource, Source
 from siglip_jax.data.sampling import Position, Sampler, parts_of
@@ -20,7 +20,6 @@ from siglip_jax.errors import UserError
 __all__ = ["TrainBatch", "training_batches"]
 
 PREFETCH = 3  # batches
-PROBE = 1000  # records searched for a usable pair before training starts
 SKIP_WINDOW = range(1000, 20_000)  # the least and most records that a skip rate is taken over
 
 
@@ -91,29 +90,19 @@ def _within_skip_rate(
 
 
 def _check_supply(train: Source, batch_size: int, host: int, hosts: int) -> None:
-    parts, _ = parts_of(train)
     supply = 0
-    for part in parts:
-        _find_usable_pair(part)
-        # A stream is only counted as far as one batch.
-        share = sum(
-            1 for _ in itertools.islice(part.records(host, hosts), 1 if part.size else batch_size)
-        )
-        if not share and not isinstance(part, IndexedSource):
+    for part in parts_of(train)[0]:
+        require_usable_pair(part)
+        if isinstance(part, IndexedSource):
+            supply += part.size
+            continue
+        # A stream is counted only as far as one batch, and other hosts' shares are taken as equal.
+        share = sum(1 for _ in itertools.islice(part.records(host, hosts), batch_size))
+        if not share:
             raise UserError(f"{part.name} has no records for host {host}: use fewer hosts")
         supply += part.size or share * hosts
     if supply < batch_size:
         raise UserError(
-            f"{train.name} has {'about ' * (hosts > 1 and not train.size)}{supply:,} pairs to "
-            f"train on, fewer than one batch of {batch_size:,}: lower batch_size"
+            f"{train.name} has {supply:,} pairs to train on, "
+            f"fewer than one batch of {batch_size:,}: lower batch_size"
         )
-
-
-def _find_usable_pair(source: Source) -> None:
-    skipped = SkipLog(keep=1)
-    for record in source.sample(PROBE):
-        fault = load(record, lambda encoded: load_pixels(encoded, ImageSpec(1))).fault
-        if not fault:
-            return
-        skipped.add(record.name, fault)
-    raise skipped.nothing_usable(source.name)

@@ -148,6 +148,11 @@ class ShardedSource(Source):
         yield from super().signature()
         yield repr([os.path.basename(shard) for shard in self.shards]).encode()
 
+    def damage(self, shard: int, position: int) -> Record:
+        """Stands for the unreadable rest of a shard."""
+        fault = BadImage("damaged shard, read up to the damage")
+        return Record(self.shards[shard], self.record_index(shard, position), fault, ())
+
     @staticmethod
     def record_index(shard: int, position: int) -> int:
         return shard << 32 | position

@@ -46,7 +46,7 @@ class Stream:
             self.used = state["used"] if state["window"] == self.window else 0
             return
         self.start = Place(epoch=min(state["start"][0] for state in states))
-        done = set()
+        done: set[int] = set()
         for host, state in enumerate(states):
             place = Place(*state["start"])
             order = self._order(place.epoch, state["done"], host, len(states))
@@ -76,7 +76,7 @@ class Stream:
                 raise UserError(f"{self.source.name} has no records left for host {self.host}")
             while upcoming:
                 self.start, records = upcoming[0][0], [record for _, record in upcoming]
-                np.random.default_rng([*self.key, self.host, *self.start]).shuffle(records)  # type: ignore[arg-type]
+                np.random.default_rng([*self.key, self.host, *self.start]).shuffle(records)
                 del records[len(records) - self.used :]
                 upcoming = list(itertools.islice(reader, self.used))
                 while records:

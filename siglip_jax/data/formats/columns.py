@@ -47,6 +47,10 @@ def find_columns(names: Sequence[str], options: SourceOptions, source: str) -> C
     return Columns(image, text, labelled=captions is None)
 
 
+def is_usual(name: str) -> bool:
+    return any(_plain(name) in names.split() for names in USUAL_NAMES.values())
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 

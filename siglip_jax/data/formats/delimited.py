@@ -4,13 +4,13 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.csv
 
 from siglip_jax.data.config import SourceOptions
-from siglip_jax.data.formats.columns import Columns, find_columns
+from siglip_jax.data.formats.columns import Columns, find_columns, is_usual
 from siglip_jax.data.formats.files import open_text
 from siglip_jax.errors import UserError
 
@@ -21,6 +21,14 @@ BLOCK = 1 << 22  # characters parsed at a time
 
 class StrayQuote(UserError):
     """A cell starts with a quotation mark, but is not a quoted cell."""
+
+
+class Layout(NamedTuple):
+    header: list[str]
+    line: int  # of the header
+    delimiter: str
+    spaced: bool  # typed as `a.jpg, "a caption"`
+    quoted: bool = True
 
 
 def read_delimited(path: str, options: SourceOptions) -> tuple[pa.Table, Columns]:
@@ -34,26 +42,24 @@ def read_delimited(path: str, options: SourceOptions) -> tuple[pa.Table, Columns
 
 def _read(path: str, options: SourceOptions, quoted: bool) -> tuple[pa.Table, Columns]:
     with open_text(path, options.encoding) as file:
-        line, delimiter, header, columns = _find_header(file, path, options)
-        quoted = quoted or delimiter != "\t"
-        wanted = [header.index(columns.image), header.index(columns.text)]
+        layout, columns = _find_header(file, path, options)
+        layout = layout._replace(quoted=quoted or layout.delimiter != "\t")
+        wanted = [layout.header.index(name) for name in (columns.image, columns.text)]
         schema = pa.schema({str(column): pa.string() for column in wanted})
         tables = [schema.empty_table()]
-        for first_line, block in _blocks(file, path, line + 1, delimiter, quoted):
-            try:
-                tables.append(_parse(block, delimiter, quoted, len(header), schema))
-            except pa.ArrowInvalid:  # Arrow refuses rows of another length than the header's
-                rows = _ragged_rows(block, delimiter, quoted, len(header), path, first_line)
+        for line, block in _blocks(file, path, layout):
+            table = _parse_regular(block, layout, schema)
+            if table is None:
+                rows = _irregular_rows(block, layout, path, line)
                 cells = [{str(column): row[column] for column in wanted} for row in rows]
-                tables.append(pa.Table.from_pylist(cells, schema))
+                table = pa.Table.from_pylist(cells, schema)
+            tables.append(table)
     return pa.concat_tables(tables), columns
 
 
-def _find_header(
-    file: IO[str], path: str, options: SourceOptions
-) -> tuple[int, str, list[str], Columns]:
+def _find_header(file: IO[str], path: str, options: SourceOptions) -> tuple[Layout, Columns]:
     """Reads up to the first line that names the columns, past any title above it."""
-    widest = (0, UserError(f"{path} is empty"))
+    likeliest, complaint = (False, 0), UserError(f"{path} is empty")
     for line in range(1, HEADER_WITHIN + 1):
         text = file.readline(csv.field_size_limit())
         if "\0" in text:  # UTF-16 without a byte-order mark is valid UTF-8
@@ -61,66 +67,76 @@ def _find_header(
         for delimiter in DELIMITERS:
             header = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             try:
-                return line, delimiter, header, find_columns(header, options, path)
+                layout = Layout(header, line, delimiter, spaced=f"{delimiter} " in text)
+                return layout, find_columns(header, options, path)
             except UserError as error:
-                # Rows with commas in their captions can look wider than the header above them.
-                width = min(sum(map(bool, header)), 2)
-                if width > widest[0]:
-                    widest = (width, error)
-    raise widest[1]
+                # Complain about the first line that looks most like a header.
+                likeness = (any(map(is_usual, header)), min(sum(map(bool, header)), 2))
+                if likeness > likeliest:
+                    likeliest, complaint = likeness, error
+    raise complaint
 
 
-def _blocks(
-    file: IO[str], path: str, line: int, delimiter: str, quoted: bool
-) -> Iterator[tuple[int, str]]:
+def _blocks(file: IO[str], path: str, layout: Layout) -> Iterator[tuple[int, str]]:
     """Whole rows, many at a time, with their first line's number.
 
     Checks the quoting, because after a stray quote parsers silently swallow the following rows.
     """
-    inside = f"[^{delimiter}\\n]"
+    inside = f"[^{layout.delimiter}\\n]"
     opened = '"(?:[^"]++|"")*+'
     sound = re.compile(f'(?:[^"]++|(?<={inside})"|{opened}" *+(?!{inside}))*+')
-    block = ""
+    line, block = layout.line + 1, ""
     while (more := file.read(BLOCK) + file.readline()) or block:
         block += more
-        end = sound.match(block).end() if quoted else len(block)  # type: ignore[union-attr]
-        if end == len(block):
+        match = sound.match(block) if layout.quoted else None
+        rest = block[match.end() :] if match else ""
+        if not rest:
             yield line, block
             line, block = line + block.count("\n"), ""
-        elif not (more and re.fullmatch(opened, block[end:]) and len(block) - end < 2 * BLOCK):
-            line += block.count("\n", 0, end)
+        elif not (more and re.fullmatch(opened, rest) and len(rest) < 4 * BLOCK):
+            line += block.count("\n") - rest.count("\n")
             raise StrayQuote(
                 f"{path}, line {line}: a cell opens a quote that does not close at the cell's "
                 'end: put the whole cell in quotes, and double those inside ("")'
             )
 
 
-def _parse(block: str, delimiter: str, quoted: bool, width: int, schema: pa.Schema) -> pa.Table:
-    encoded = block.encode()
-    return pyarrow.csv.read_csv(
-        pa.BufferReader(encoded),
-        pyarrow.csv.ReadOptions(
-            column_names=list(map(str, range(width))), block_size=len(encoded), use_threads=False
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, quote_char=quoted and '"', newlines_in_values=True
-        ),
-        pyarrow.csv.ConvertOptions(column_types=schema, include_columns=schema.names),
-    )
+def _parse_regular(block: str, layout: Layout, schema: pa.Schema) -> pa.Table | None:
+    """Arrow is fast, but takes neither rows of uneven length nor spaces before a quote."""
+    if layout.spaced and f'{layout.delimiter} "' in block:
+        return None
+    encoded, names = block.encode(), list(map(str, range(len(layout.header))))
+    try:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(encoded),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(encoded), use_threads=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter,
+                quote_char=layout.quoted and '"',
+                newlines_in_values=True,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=schema, include_columns=schema.names),
+        )
+    except pa.ArrowInvalid:
+        return None
 
 
-def _ragged_rows(
-    block: str, delimiter: str, quoted: bool, width: int, path: str, first_line: int
-) -> Iterator[list[str]]:
+def _irregular_rows(block: str, layout: Layout, path: str, first_line: int) -> Iterator[list[str]]:
     """Pads short rows. A long one is an error: its caption would silently be cut short."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    rows = csv.reader(io.StringIO(block), delimiter=delimiter, quoting=quoting)
+    width = len(layout.header)
+    rows = csv.reader(
+        io.StringIO(block),
+        delimiter=layout.delimiter,
+        quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+        skipinitialspace=layout.spaced,
+        strict=True,
+    )
     try:
         for row in rows:
             if "".join(row[width:]).strip():
                 raise csv.Error(
                     f"{len(row)} cells under a header of {width}: "
-                    f"put quotes around cells that contain {delimiter!r}"
+                    f"put quotes around cells that contain {layout.delimiter!r}"
                 )
             yield row + [""] * (width - len(row))
     except csv.Error as error:

@@ -34,12 +34,12 @@ def _open_files(name: str, paths: list[str], split: str | None, options: SourceO
         from siglip_jax.data.formats.tars import TarShards
 
         return TarShards(name, options, paths)
-    if kinds <= files.IMAGE_SUFFIXES:
+    if pictures := [path for path in paths if files.suffix(path) in files.IMAGE_SUFFIXES]:
         from siglip_jax.data.formats.folders import open_pictures
 
-        folder = os.path.dirname(os.path.commonprefix(paths))
-        below = [path.removeprefix(folder).lstrip("/") for path in paths]
-        return open_pictures(folder, below, files.list_files(folder), options)
+        return open_pictures(
+            files.common_folder(pictures), pictures, files.files_beside(pictures), options
+        )
     if len(kinds) == 1 and kinds <= set(TABLES):
         from siglip_jax.data.formats.table_files import open_tables
 
@@ -68,18 +68,14 @@ def _open_folder(folder: str, split: str | None, options: SourceOptions) -> Sour
         name = f"{folder}:{split}"
     elif split:
         raise UserError(f"{folder} has no splits: leave out :{split}")
+    paths = [f"{folder}/{file}" for file in data]
     if files.suffix(data[0]) in files.IMAGE_SUFFIXES:
         from siglip_jax.data.formats.folders import open_pictures
 
-        if all(splits):
-            folder = f"{folder}/{split}"
-            data, found = (
-                [f.partition("/")[2] for f in group if f.startswith(f"{split}/")]
-                for group in (data, found)
-            )
-        source = open_pictures(folder, data, found, options)
+        root = f"{folder}/{split}" if split else folder
+        source = open_pictures(root, paths, (f"{folder}/{file}" for file in found), options)
     else:
-        source = _open_files(name, [f"{folder}/{file}" for file in data], None, options)
+        source = _open_files(name, paths, None, options)
     source.test_split = test_split
     return source
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from etils import epath
 
 from siglip_jax.errors import UserError
@@ -34,9 +34,11 @@ def is_hidden(relative_path: str) -> bool:
 
 def expand(pattern: str) -> list[str]:
     """The files that a pattern with wildcards or brace ranges names."""
+    if "**" in pattern:
+        raise UserError(f"{pattern}: use one * for each level of folders, not **")
     try:
         patterns = list(braceexpand(pattern))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"{pattern}: unbalanced braces") from None
     paths = []
     for one in patterns:
@@ -46,13 +48,20 @@ def expand(pattern: str) -> list[str]:
         else:
             paths.append(one)
     paths = [path for path in paths if not is_hidden(os.path.basename(path))]
-    # One listing for each folder is far quicker than a request for each shard.
-    folders = map(epath.Path, {os.path.dirname(path) for path in paths})
-    present = {str(file) for folder in folders if folder.is_dir() for file in folder.iterdir()}
+    present = files_beside(paths)  # far quicker than a request for each shard
     missing = [path for path in paths if path not in present]
     if missing or not paths:
         raise UserError(f"no such file or folder: {(missing or [pattern])[0]}")
     return paths
+
+
+def files_beside(paths: Sequence[str]) -> set[str]:
+    folders = map(epath.Path, {os.path.dirname(path) for path in paths})
+    return {str(file) for folder in folders if folder.is_dir() for file in folder.iterdir()}
+
+
+def common_folder(paths: Sequence[str]) -> str:
+    return os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071  (commonpath mangles gs://)
 
 
 def list_files(folder: str) -> list[str]:
@@ -66,11 +75,12 @@ def list_files(folder: str) -> list[str]:
         children[:] = [child for child in children if not is_hidden(f"{child}/")]
         below = str(parent).rpartition("://")[2].removeprefix(root).strip("/")
         files += [f"{below}/{name}" if below else name for name in names]
-    return sorted(file for file in files if not is_hidden(file))
+    # A name that is not UTF-8 cannot go in a table; mangled, it is counted as a missing file.
+    return sorted(file.encode(errors="replace").decode() for file in files if not is_hidden(file))
 
 
 def open_binary(path: str) -> IO[bytes]:
-    return epath.Path(path).open("rb")  # type: ignore[return-value]
+    return epath.Path(path).open("rb")
 
 
 @contextlib.contextmanager

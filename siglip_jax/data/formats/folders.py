@@ -1,7 +1,7 @@
 """Folders of pictures: with `.txt` files beside them, in a sub-folder for each class, or bare."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -12,9 +12,11 @@ from siglip_jax.data.records import Record, Source, clean_captions
 
 
 def open_pictures(
-    folder: str, pictures: Sequence[str], files: Sequence[str], options: SourceOptions
+    folder: str, pictures: Sequence[str], files: Iterable[str], options: SourceOptions
 ) -> Source:
-    """`pictures` and `files` are relative to `folder`."""
+    """`pictures` lie below `folder`; their captions are looked for among `files`."""
+    pictures = [path.removeprefix(f"{folder}/") for path in pictures]
+    files = [path.removeprefix(f"{folder}/") for path in files]
     texts = {file[:-4]: file for file in files if file.lower().endswith(".txt")}
     beside = [texts.get(os.path.splitext(path)[0]) or texts.get(path) for path in pictures]
     classes = [path.partition("/")[0] if "/" in path else "" for path in pictures]

@@ -12,7 +12,6 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats.columns import Columns, find_columns
 from siglip_jax.data.formats.files import open_binary
 from siglip_jax.data.formats.tables import as_text
-from siglip_jax.data.images import BadImage
 from siglip_jax.data.records import Record, ShardedSource, clean_captions
 from siglip_jax.errors import UserError
 
@@ -38,8 +37,7 @@ class ParquetShards(ShardedSource):
                         yield Record(name, index, image or b"", clean_captions(text))
                     row += 1
         except DamagedParquet:
-            damage = BadImage("damaged shard, read up to the damage")
-            yield Record(path, self.record_index(shard, row), damage, ())
+            yield self.damage(shard, row)
 
     def _label(self, cell: str | int | None) -> int | None:
         if isinstance(cell, str):

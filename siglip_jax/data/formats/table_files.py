@@ -10,7 +10,7 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import json_tables, parquet
 from siglip_jax.data.formats.columns import Columns
 from siglip_jax.data.formats.delimited import read_delimited
-from siglip_jax.data.formats.files import suffix
+from siglip_jax.data.formats.files import common_folder, suffix
 from siglip_jax.data.formats.tables import LabelledTable, Table, as_text
 from siglip_jax.data.records import Source
 from siglip_jax.errors import UserError
@@ -40,7 +40,7 @@ def open_tables(
     else:
         parts += [READERS.get(kind, read_delimited)(path, options) for path in paths]
     first, columns = parts[0]
-    root = os.path.dirname(os.path.commonprefix(list(paths)))
+    root = common_folder(paths)
     tables = []
     for path, (table, its_columns) in zip(paths, parts, strict=True):
         if (its_columns.labelled, table.schema.types) != (columns.labelled, first.schema.types):

@@ -32,8 +32,7 @@ class TarShards(ShardedSource):
                 yield self._record(f"{path}/{key}", self.record_index(shard, count), sample)
                 count += 1
         except (tarfile.TarError, EOFError):
-            damage = BadImage("damaged shard, read up to the damage")
-            yield Record(path, self.record_index(shard, count), damage, ())
+            yield self.damage(shard, count)
 
     def _record(self, name: str, index: int, sample: dict[str, bytes]) -> Record:
         found = "found " + ", ".join(f".{kind}" for kind in sorted(sample))

@@ -11,7 +11,7 @@ import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 from etils import epath
 from google.protobuf.message import DecodeError
-from tensorflow_datasets.proto.tf_example_pb2 import Example
+from tensorflow_datasets.proto import tf_example_pb2
 
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import files
@@ -76,7 +76,7 @@ class Examples:
 
     def record(self, name: str, index: int, serialised: bytes) -> Record:
         try:
-            features = Example.FromString(serialised).features.feature
+            features = tf_example_pb2.Example.FromString(serialised).features.feature
         except DecodeError:
             return Record(name, index, BadImage("damaged record"), ())
         image, text = next(iter(features[self.image].bytes_list.value), b""), features[self.text]
@@ -114,8 +114,7 @@ class TFRecords(ShardedSource):
             yield self.examples.record(name, self.record_index(shard, count), serialised)
             count += 1
         if count < part.take:
-            damage = BadImage("damaged shard, read up to the damage")
-            yield Record(part.filename, self.record_index(shard, count), damage, ())
+            yield self.damage(shard, count)
 
 
 def _read_tfrecord(path: str) -> Iterator[bytes]:

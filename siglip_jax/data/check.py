@@ -1,0 +1,75 @@
+"""Read a source as training would, and sum up what is in it."""
+
+import collections
+import dataclasses
+import itertools
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from siglip_jax.data.batches import batch_records
+from siglip_jax.data.images import ImageSpec
+from siglip_jax.data.records import Record
+from siglip_jax.data.skips import SkipLog
+from siglip_jax.data.tokenizer import Tokenizer
+
+EXAMPLES = 5
+SAMPLE = 120  # pictures for a contact sheet
+
+
+@dataclasses.dataclass
+class Findings:
+    summary: dict[str, Any]  # what `siglip data --json` prints
+    sample: list[Record]  # of usable records, drawn evenly, in source order
+
+
+def check_records(
+    records: Iterable[Record], class_names: tuple[str, ...] | None, tokenizer: Tokenizer
+) -> Findings:
+    """Decodes every picture. A class record counts as one pair, with its first template."""
+    skipped, pictures = SkipLog(), set[int]()
+    captions, labels = collections.Counter[str](), collections.Counter[int | None]()
+    examples: list[dict[str, str]] = []
+    sample: list[Record] = []
+    rng, usable = random.Random(0), 0
+    for batch in batch_records(records, ImageSpec(1), 256, skipped):
+        pictures.update(batch.image_ids.tolist())
+        for record in batch.records:
+            texts = record.texts[:1] if class_names else record.texts
+            captions.update(texts)
+            labels[record.label] += 1
+            examples += [
+                {"image": record.name, "text": t} for t in texts[: EXAMPLES - len(examples)]
+            ]
+            usable += 1
+            if len(sample) < SAMPLE:
+                sample.append(record)
+            elif (place := rng.randrange(usable)) < SAMPLE:  # reservoir sampling
+                sample[place] = record
+    truncated = _truncated(list(captions), tokenizer)
+    summary = {
+        "pairs": captions.total(),
+        "pictures": len(pictures),
+        "captions": len(captions),
+        "classes": {name: labels[label] for label, name in enumerate(class_names or ())},
+        "skipped": skipped.count,
+        "skipped_by_reason": dict(skipped.reasons.most_common()),
+        "skipped_records": [{"image": name, "reason": reason} for name, reason in skipped.entries],
+        "repeated_captions": captions.total() - len(captions),
+        "most_repeated": [
+            {"text": text, "count": count}
+            for text, count in captions.most_common(EXAMPLES)
+            if count > 1
+        ],
+        "text_length": tokenizer.length,
+        "truncated_captions": sum(captions[text] for text in truncated),
+        "truncated_examples": truncated[:EXAMPLES],
+        "examples": examples,
+    }
+    return Findings(summary, sorted(sample, key=lambda record: record.index))
+
+
+def _truncated(texts: list[str], tokenizer: Tokenizer, chunk: int = 4096) -> list[str]:
+    chunks = (texts[start : start + chunk] for start in range(0, len(texts), chunk))
+    flags = itertools.chain.from_iterable(map(tokenizer.truncated, chunks))
+    return list(itertools.compress(texts, flags))
