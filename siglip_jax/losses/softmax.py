@@ -1,4 +1,4 @@
-"""CLIP's loss (InfoNCE) and its focal form: each image picks among texts, and each text among images."""
+"""CLIP's loss (InfoNCE) and its focal form: images choose among texts, and texts among images."""
 
 import dataclasses
 import functools
