@@ -1,0 +1,55 @@
+"""Score a model on a source: retrieval both ways, and zero-shot classification."""
+
+import dataclasses
+
+import numpy as np
+
+from siglip_jax.data.records import Source
+from siglip_jax.data.skips import SkipLog
+from siglip_jax.evaluation.embeddings import Advance, embed_source
+from siglip_jax.evaluation.ranking import match_ranks
+from siglip_jax.evaluation.samples import Samples, sample_retrievals
+from siglip_jax.evaluation.scores import RECALL_AT, TOP, hit_rates
+from siglip_jax.evaluation.tasks import retrieval_task, zero_shot_task
+from siglip_jax.inference import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, float]  # fractions of 1, then the counts of images, captions and skipped
+    samples: Samples | None
+    skipped: SkipLog
+
+
+def evaluate(
+    model: Model,
+    source: Source,
+    *,
+    limit: int | None = None,
+    samples: bool = True,
+    advance: Advance | None = None,
+) -> Evaluation:
+    """Score the first `limit` records. Every host must call it, and gets the same result.
+
+    `samples` takes a second pass over the source, to fetch a few pictures.
+    """
+    embedded = embed_source(model, source, limit=limit, advance=advance)
+    if not embedded.entries:
+        raise embedded.skipped.nothing_usable(source.name)
+    if source.class_names:
+        task = zero_shot_task(model, embedded, source.class_names, source.templates)
+    else:
+        task = retrieval_task(model, embedded)
+    image_ranks, text_ranks = match_ranks(task.images, task.texts, task.matches)
+    pictured = np.unique(task.matches[:, 1])  # a class with no picture is no query
+    scores = {
+        **(hit_rates("zero_shot_top", image_ranks, TOP) if source.class_names else {}),
+        **hit_rates("image_to_text_r", image_ranks, RECALL_AT),
+        **hit_rates("text_to_image_r", text_ranks[pictured], RECALL_AT),
+        "images": len(task.images),
+        "captions": len(task.texts),
+        "skipped": embedded.skipped.count,
+    }
+    return Evaluation(
+        scores, sample_retrievals(task, source) if samples else None, embedded.skipped
+    )

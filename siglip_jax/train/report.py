@@ -1,0 +1,57 @@
+"""A run's report: one HTML file that needs no network and no scripts."""
+
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from etils import epath
+
+from siglip_jax.evaluation.scores import COUNTS, SCORES
+from siglip_jax.train import report_charts
+
+if TYPE_CHECKING:
+    from siglip_jax.evaluation.evaluate import Evaluation
+
+# Metric: title, and a line on how to read it.
+CHARTS = {
+    "loss": ("Loss", "Per image, summed over the batch's texts."),
+    "scale": ("Scale t", "Multiplies the cosine similarity."),
+    "bias": ("Bias b", "An abrupt, lasting move points to a change in the data."),
+    "gradient_norm": ("Gradient norm", "Of all trained weights, before clipping."),
+    "gradient_balance": ("Gradient balance", "1 when negatives and positives pull equally."),
+    "learning_rate": ("Learning rate", ""),
+    "pairs_per_second": ("Pairs per second", ""),
+    "eval/image_to_text_r1": ("Image → text R@1", "On the evaluation split."),
+    "eval/text_to_image_r1": ("Text → image R@1", "On the evaluation split."),
+}
+
+
+def write_report(
+    path: epath.PathLike,
+    *,
+    title: str,
+    config_yaml: str,
+    metrics: list[dict[str, Any]],
+    evaluation: "Evaluation | None",
+    before: dict[str, Any] | None,
+) -> None:
+    """Write the report whole or not at all. `before` holds the scores before fine-tuning."""
+    charts = [report_charts.chart(metrics, key, *labels) for key, labels in CHARTS.items()]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
+    )
+    page = templates.get_template("report.html.jinja").render(
+        title=title,
+        config_yaml=config_yaml,
+        steps=max((row.get("step") or 0 for row in metrics), default=0),
+        charts=[chart for chart in charts if chart],
+        frame=report_charts,
+        scores=evaluation.scores if evaluation else {},
+        samples=evaluation.samples if evaluation else None,
+        before=before or {},
+        score_names=SCORES,
+        count_names=COUNTS,
+    )
+    path = epath.Path(path)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(page.encode(errors="replace"))
+    partial.replace(path)
