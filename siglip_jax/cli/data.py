@@ -62,9 +62,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
     """Users' text is shown by `repr`, which escapes a terminal's control characters."""
-    yield "{pairs:,} usable pairs: {pictures:,} different pictures, {captions:,} different captions".format(
-        **found
-    )
+    different = f"{found['pictures']:,} different pictures and {found['captions']:,} captions"
+    yield f"{found['pairs']:,} usable pairs, of {different}"
     for example in found["examples"]:
         yield f"  {example['text']!r:.100}  {example['image']!r}"
     yield f"{found['skipped']:,} skipped"

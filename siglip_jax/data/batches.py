@@ -12,7 +12,6 @@ import numpy as np
 from siglip_jax.data.images import BadImage, ImageSpec, load_pixels
 from siglip_jax.data.records import Record, Source, content_id
 from siglip_jax.data.skips import SkipLog
-from siglip_jax.errors import UserError
 
 PROBE = 1000  # records searched for a usable pair
 CHUNK = 16  # records for each task, so that handing them to a thread costs little
@@ -92,7 +91,7 @@ def require_usable_pair(source: Source) -> None:
         if not fault:
             return
         skipped.add(record.name, fault)
-    raise UserError(f"{source.name} has no usable pair: found {skipped.summary() or 'no records'}")
+    raise skipped.nothing_usable(source.name)
 
 
 def load(record: Record, decode: Decoder | None, captioned: bool = True) -> Loaded:

@@ -2,6 +2,8 @@
 
 import collections
 
+from siglip_jax.errors import UserError
+
 
 class SkipLog:
     """Counts every skipped record by reason, and keeps the names of the first `keep` of each."""
@@ -33,3 +35,6 @@ class SkipLog:
             f"{count:,} × {reason}, such as {first[reason]!r}"
             for reason, count in self.reasons.most_common(3)
         )
+
+    def nothing_usable(self, source: str) -> UserError:
+        return UserError(f"{source} has no usable pair: found {self.summary() or 'no records'}")
