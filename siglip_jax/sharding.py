@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from siglip_jax.errors import UserError
@@ -24,12 +24,12 @@ def training_mesh(fsdp: int = 1) -> Mesh:
     return Mesh(grid, ("data", "fsdp"))
 
 
-def row_sharding(mesh: Mesh) -> NamedSharding:
+def row_sharding(mesh: Mesh | AbstractMesh) -> NamedSharding:
     """A batch, its rows spread over every device."""
     return NamedSharding(mesh, P(mesh.axis_names))
 
 
-def weight_sharding(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+def weight_sharding(mesh: Mesh | AbstractMesh, shape: tuple[int, ...]) -> NamedSharding:
     """A weight or an optimiser moment, split over `fsdp` along its longest divisible axis."""
     parts = mesh.shape["fsdp"]
     divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]

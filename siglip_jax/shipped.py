@@ -4,3 +4,7 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def training_configs() -> list[str]:
+    return sorted(path.stem for path in CONFIGS.glob("*.yaml"))

@@ -1,0 +1,13 @@
+# A small model on built-in pictures of two shapes, scored on captions that it never saw.
+steps: 600
+batch_size: 128
+model:
+  preset: tiny
+  text: {length: 12}
+data:
+  source: scenes
+optimizer:
+  kind: muon
+  learning_rate: 5.0e-3
+compute:
+  unroll: true

@@ -1,0 +1,101 @@
+"""`siglip train CONFIG --workdir DIR [--any.config.key VALUE ...]`."""
+
+import argparse
+import logging
+import os
+import sys
+import traceback
+from typing import Any
+
+from siglip_jax.errors import UserError
+from siglip_jax.shipped import training_configs
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    shipped = ", ".join(training_configs())
+    parser.usage = "%(prog)s CONFIG --workdir DIR [--any.config.key VALUE ...]"
+    parser.epilog = "Any config key can be set too, as in --optimizer.learning_rate 3e-4."
+    parser.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of: {shipped}")
+    parser.add_argument("--workdir", metavar="DIR", help="the run folder; a run in it is resumed")
+    parser.add_argument("--dry_run", action="store_true", help="print what the run would need")
+    parser.add_argument("--print_config", action="store_true", help="print every key and value")
+    own, overrides = _split_overrides(argv)
+    args = parser.parse_args(own)
+
+    from siglip_jax.train.config_file import load_config, to_yaml
+
+    config = load_config(args.config, overrides)
+    if args.print_config:
+        print(to_yaml(config), end="")
+        return
+    if not (args.workdir or args.dry_run):
+        raise UserError("give the run a folder with --workdir DIR")
+
+    import jax
+
+    from siglip_jax.inference.compilation_cache import enable_compilation_cache
+
+    enable_compilation_cache()
+    logger = logging.getLogger("siglip_jax")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        _dry_run(config) if args.dry_run else _train(config, args.workdir)
+    except Exception as error:
+        if not jax.distributed.is_initialized():
+            raise
+        # An ordinary exit would wait for the other hosts, which may be waiting for this one.
+        known = isinstance(error, UserError | OSError)
+        print(f"siglip train: {error}" if known else traceback.format_exc(), file=sys.stderr)
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _split_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The command's own arguments, and the `--key value` or `--key=value` pairs."""
+    own, overrides = [], {}
+    words = iter(argv)
+    for word in words:
+        key, has_value, value = word.removeprefix("--").partition("=")
+        if not word.startswith("--") or key in ("workdir", "dry_run", "print_config", "help"):
+            own.append(word)
+            continue
+        value = value if has_value else next(words, "--")
+        if value.startswith("--") and not has_value:
+            raise UserError(f"--{key} needs a value")
+        overrides[key] = value
+    return own, overrides
+
+
+def _train(config: Any, workdir: str) -> None:
+    from siglip_jax.train.cluster import is_lead_host
+    from siglip_jax.train.trainer import train
+
+    step, scores, before = train(config, workdir)
+    if not is_lead_host():
+        return
+    if scores is None:
+        print(f"Stopped and saved at step {step}. The same command resumes.")
+        return
+    kind = "Held-out" if scores.get("held_out", True) else "Training-set (nothing was held out)"
+    print(
+        f"{kind} scores after {step} steps, on {scores['images']:,} images and {scores['captions']:,} captions:"
+    )
+    for name, score in scores.items():
+        if isinstance(score, float):
+            print(f"  {name:<18} {f'{before[name]:.3f} -> ' if before else ''}{score:.3f}")
+    print(f"Report: {os.path.join(workdir, 'report.html')}")
+
+
+def _dry_run(config: Any) -> None:
+    from siglip_jax.train.dry_run import dry_run
+
+    needs = dry_run(config)
+    gib = 2**30
+    print(f"parameters         {needs.parameters:,} ({needs.trained_parameters:,} trained)")
+    print(f"FLOPs per step     {needs.step_flops:.3g}")
+    print(f"devices            {needs.devices}")
+    print(
+        f"memory per device  {(needs.resident_bytes + needs.working_bytes) / gib:.3f} GiB "
+        f"({needs.resident_bytes / gib:.3f} state and batch, {needs.working_bytes / gib:.3f} working)"
+    )

@@ -1,0 +1,74 @@
+"""Starting and stopping together with the other hosts."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+from jax.experimental import multihost_utils
+
+from siglip_jax.errors import UserError
+from siglip_jax.sharding import gather_json
+from siglip_jax.train.config import ClusterConfig
+
+T = TypeVar("T")
+
+
+def join_cluster(config: ClusterConfig) -> None:
+    """Must come before anything else uses a device."""
+    if jax.distributed.is_initialized():
+        return
+    if config.auto:
+        jax.distributed.initialize()
+    elif config.coordinator:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.hosts,
+            config.host,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=config.coordinator,  # rather than on every interface
+        )
+
+
+def is_lead_host() -> bool:
+    return jax.process_index() == 0
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Raises on every host if the block, which must hold no collective, failed on any.
+
+    The others would otherwise wait in their next collective for a host that never comes.
+    """
+    try:
+        yield
+    except (UserError, OSError) as error:
+        gather_json(str(error))
+        raise
+    for host, message in enumerate(gather_json(None)):
+        if message is not None:
+            raise UserError(f"host {host}: {message}")
+
+
+def on_lead_host(function: Callable[..., T], *arguments: Any) -> T | None:
+    """Every host waits for the lead to make the call, and fails if that does."""
+    with failing_together():
+        return function(*arguments) if is_lead_host() else None
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[int], bool]]:
+    """Gives `should_stop(step)`, which after a SIGTERM is true at the same step on all hosts."""
+    if jax.distributed.is_initialized():  # JAX catches the signal, and agrees on a step.
+        yield multihost_utils.reached_preemption_sync_point
+        return
+    requested = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    previous: Any = signal.signal(signal.SIGTERM, lambda *_: requested.set()) if is_main else None
+    try:
+        yield lambda _: requested.is_set()
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, previous)

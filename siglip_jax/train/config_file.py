@@ -1,0 +1,126 @@
+"""Configs as text: YAML files, `--key value` overrides, and the copy that a run folder keeps."""
+
+import dataclasses
+import difflib
+import re
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import draccus
+import yaml
+from etils import epath
+
+from siglip_jax.errors import UserError
+from siglip_jax.shipped import CONFIGS, training_configs
+from siglip_jax.train.config import TrainConfig
+
+# Dotted keys and their values, such as {"optimizer.learning_rate": 0.001}.
+Settings = dict[str, Any]
+
+
+def _key_types(section: type, prefix: str = "") -> dict[str, Any]:
+    types = {}
+    for name, hint in typing.get_type_hints(section).items():
+        nested = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+        types |= _key_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}
+    return types
+
+
+KEY_TYPES = _key_types(TrainConfig)
+
+
+def load_config(name: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
+    """A YAML file or a shipped config, with `overrides`: dotted keys, to values or to text."""
+    settings = read_settings(name) | {
+        key: _from_command_line(key, value) for key, value in (overrides or {}).items()
+    }
+    if overrides and "epochs" in overrides and "steps" not in overrides:
+        settings["steps"] = None
+    return _build(TrainConfig, {key: _decode(key, value) for key, value in settings.items()})
+
+
+def read_settings(name: epath.PathLike, extended_by: tuple[epath.Path, ...] = ()) -> Settings:
+    """The keys that a file sets, on top of those of the config that it `extends`."""
+    path = extended_by[-1].parent / name if extended_by else epath.Path(name)
+    if not path.exists() or path.is_dir():
+        path = epath.Path(CONFIGS / f"{name}.yaml")
+    if not path.exists():
+        raise UserError(
+            f"{name} is neither a file nor a shipped config ({', '.join(training_configs())})"
+        )
+    if path in extended_by:
+        raise UserError(f"{path} extends itself")
+    document = _parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(document, dict):
+        raise UserError(f"{path} must hold `key: value` lines")
+    base = document.pop("extends", None)
+    return (read_settings(str(base), (*extended_by, path)) if base else {}) | flatten(document)
+
+
+def to_yaml(config: TrainConfig) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
+    settings: Settings = {}
+    for name, value in document.items():
+        key = f"{prefix}{name}"
+        is_section = any(known.startswith(f"{key}.") for known in KEY_TYPES)
+        if key not in KEY_TYPES and isinstance(value, dict) and value:
+            settings |= flatten(value, f"{key}.")
+        elif value or not is_section:
+            settings[key] = value
+    return settings
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _from_command_line(key: str, value: Any) -> Any:
+    is_text = KEY_TYPES.get(key) in (str, str | None) and value != "null"
+    return value if is_text or not isinstance(value, str) else _parse_yaml(value, f"--{key}")
+
+
+def _decode(key: str, value: Any) -> Any:
+    if key not in KEY_TYPES:
+        raise UserError(f"unknown config key {key!r}; did you mean {_nearest(key)!r}?")
+    hint = KEY_TYPES[key]
+    allowed = typing.get_args(hint) or (hint,)
+    if value is None and type(None) in allowed:
+        return None
+    # draccus would take null for anything, true for 1, and a text for a list of its letters.
+    is_list = any(typing.get_origin(option) is tuple for option in (hint, *allowed))
+    fits = isinstance(value, bool) == (hint is bool) and isinstance(value, list | tuple) == is_list
+    try:
+        if fits and value is not None:
+            return draccus.decode(hint, value)
+    except (draccus.ParsingError, draccus.utils.DecodingError, AttributeError, TypeError):
+        pass
+    expected = (
+        hint.__name__ if isinstance(hint, type) else re.sub(r"typing\.|Literal", "", str(hint))
+    )
+    raise UserError(f"{key} must be {expected.replace('tuple', 'list')}, not {value!r}")
+
+
+def _nearest(key: str) -> str:
+    def likeness(known: str) -> float:
+        whole = difflib.SequenceMatcher(None, key, known).ratio()
+        last = difflib.SequenceMatcher(None, key.split(".")[-1], known.split(".")[-1]).ratio()
+        return whole + last
+
+    return max(KEY_TYPES, key=likeness)
+
+
+def _build(section: Any, settings: Settings, prefix: str = "") -> Any:
+    values = {}
+    for name, hint in typing.get_type_hints(section).items():
+        if prefix + name not in KEY_TYPES:
+            values[name] = _build(hint, settings, f"{prefix}{name}.")
+        elif prefix + name in settings:
+            values[name] = settings[prefix + name]
+    return section(**values)

@@ -1,0 +1,44 @@
+"""What a run would need, found by compiling its step. No data is read and no weights are made."""
+
+from typing import Any, NamedTuple
+
+from siglip_jax.checkpoints.formats import read_spec
+from siglip_jax.sharding import training_mesh
+from siglip_jax.train.cluster import join_cluster
+from siglip_jax.train.config import TrainConfig
+from siglip_jax.train.image_cache import may_cache
+from siglip_jax.train.model_choice import model_config
+from siglip_jax.train.objective import abstract_batch
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import abstract_state
+from siglip_jax.train.step import jit_step
+from siglip_jax.train.throughput import step_flops
+
+
+class Needs(NamedTuple):
+    devices: int
+    parameters: int
+    trained_parameters: int
+    step_flops: float
+    resident_bytes: int  # per device: weights, optimiser state and a batch
+    working_bytes: int  # per device: activations and gradients
+
+
+def dry_run(config: TrainConfig) -> Needs:
+    join_cluster(config.cluster)
+    model = model_config(config, read_spec(config.init).config if config.init else None)
+    plan = Plan(config, model, training_mesh(config.compute.fsdp), cached_images=may_cache(config))
+    state = abstract_state(plan)
+    memory = jit_step(plan).lower(state, abstract_batch(plan)).compile().memory_analysis()
+    return Needs(
+        devices=plan.mesh.size,
+        parameters=_count(state.weights),
+        trained_parameters=_count(plan.trained(state.weights)),
+        step_flops=step_flops(plan, config.batch_size),
+        resident_bytes=memory.argument_size_in_bytes,
+        working_bytes=memory.temp_size_in_bytes,
+    )
+
+
+def _count(weights: dict[str, Any]) -> int:
+    return sum(array.size for array in weights.values())

@@ -1,0 +1,75 @@
+"""One trainer to a folder."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+import filelock
+from etils import epath
+
+from siglip_jax.checkpoints.files import is_remote
+from siglip_jax.errors import UserError
+
+RENEWAL_SECONDS = 10.0
+
+
+@contextlib.contextmanager
+def sole_writer(folder: epath.Path) -> Iterator[Callable[[], None]]:
+    """Refuses a folder that is in use. Gives a check, to call before writing, that it is still ours."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (_lease if is_remote(folder) else _file_lock)(folder) as check:
+        yield check
+
+
+def _in_use(folder: epath.Path) -> UserError:
+    return UserError(f"another trainer is writing to {folder}; stop it, or use another --workdir")
+
+
+@contextlib.contextmanager
+def _file_lock(folder: epath.Path) -> Iterator[Callable[[], None]]:
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise _in_use(folder) from None
+    with lock:  # The system releases it when the process dies.
+        yield lambda: None
+
+
+@contextlib.contextmanager
+def _lease(folder: epath.Path) -> Iterator[Callable[[], None]]:
+    """Buckets have no locks. The holder keeps rewriting a file; one that stays still is dead."""
+    path, owner = folder / ".lease", uuid.uuid4().hex
+    released = threading.Event()
+
+    def read() -> str:
+        return path.read_text() if path.exists() else ""
+
+    def check() -> None:
+        if not read().startswith(owner):
+            raise _in_use(folder)
+
+    def renew() -> None:
+        while not released.wait(RENEWAL_SECONDS):
+            with contextlib.suppress(OSError):  # tried again at the next renewal
+                if not read().startswith(owner):
+                    return
+                path.write_text(f"{owner} {time.time()}")
+
+    if found := read():
+        time.sleep(3 * RENEWAL_SECONDS)
+        if read() not in (found, ""):
+            raise _in_use(folder)
+    path.write_text(owner)
+    time.sleep(RENEWAL_SECONDS / 5)  # Of two that start at once, the later write wins.
+    check()
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield check
+    finally:
+        released.set()
+        renewer.join()
+        if read().startswith(owner):
+            path.unlink()

@@ -1,0 +1,37 @@
+"""The training loop. All else that happens during a run is a hook."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from siglip_jax.train.bias import BiasControl
+from siglip_jax.train.cluster import stop_requests
+from siglip_jax.train.feed import Feed
+from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
+from siglip_jax.train.step import jit_step
+
+
+@dataclasses.dataclass
+class Run:
+    """Where training stands. Its arrays may still be in the making: reading one waits for it."""
+
+    state: TrainState
+    step: int = 0  # steps finished, known without asking the device
+    batch_size: int | None = None  # of the last step
+    ending: bool = False  # no further step follows in this process
+
+
+Hook = Callable[[Run, Batch, Metrics], None]
+
+
+def run_steps(plan: Plan, run: Run, feed: Feed, bias: BiasControl, hooks: Sequence[Hook]) -> None:
+    step = jit_step(plan)
+    with stop_requests() as should_stop:
+        while not run.ending:
+            batch = feed.next(run.step)
+            run.state, metrics = step(bias.before_step(run.state, batch, run.batch_size), batch)
+            run.step, run.batch_size = run.step + 1, len(batch.valid)
+            run.ending = should_stop(run.step) or run.step == plan.steps
+            for hook in hooks:
+                hook(run, batch, metrics)

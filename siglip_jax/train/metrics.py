@@ -1,0 +1,88 @@
+"""The record of a run: `metrics.jsonl`, and the same rows as TensorBoard events."""
+
+import json
+import math
+import struct
+import time
+from typing import Any
+
+from etils import epath
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+
+from siglip_jax.checkpoints.files import is_remote, parsing
+from siglip_jax.checkpoints.runs import replace_file
+from siglip_jax.train.folder import RunFolder
+
+Row = dict[str, Any]
+
+UPLOAD_SECONDS = 30
+
+
+class MetricsLog:
+    """Continues a run's log from `step`. Later rows are dropped: those steps will run again."""
+
+    def __init__(self, folder: RunFolder, step: int):
+        self.rows = [row for row in read_rows(folder.metrics) if row["step"] <= step]
+        self._lines = _GrowingFile(folder.metrics, b"".join(map(_line, self.rows)))
+        folder.tensorboard.mkdir(exist_ok=True)
+        restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets rows from here on.
+        self._events = _GrowingFile(
+            folder.tensorboard / f"events.out.tfevents.{time.time():.6f}",
+            _event(file_version="brain.Event:2") + _event(step=step + 1, session_log=restart),
+        )
+
+    def add(self, row: Row) -> None:
+        finite = {name: value for name, value in row.items() if math.isfinite(value)}
+        self.rows.append(dict.fromkeys(row) | finite)  # JSON has no NaN, so null stands for it.
+        self._lines.append(_line(self.rows[-1]))
+        values = [Summary.Value(tag=k, simple_value=v) for k, v in finite.items() if k != "step"]
+        self._events.append(_event(step=row["step"], summary=Summary(value=values)))
+
+    def flush(self) -> None:
+        self._lines.flush()
+        self._events.flush()
+
+
+def read_rows(path: epath.Path) -> list[Row]:
+    if not path.exists():
+        return []
+    *whole, _torn = path.read_bytes().split(b"\n")  # A kill can cut the last line short.
+    with parsing(path):
+        return [json.loads(line) for line in whole]
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def _event(**fields: Any) -> bytes:
+    """A TFRecord. tensorboardX's own writer blocks for ever once a full disk has ended its thread."""
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = struct.pack("<Q", len(event)), event
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+class _GrowingFile:
+    """A bucket cannot append, so there the whole file is uploaded every so often."""
+
+    def __init__(self, path: epath.Path, content: bytes):
+        replace_file(path, content)
+        self._path = path
+        self._content = bytearray(content) if is_remote(path) else None
+        self._uploaded = time.monotonic()
+
+    def append(self, data: bytes) -> None:
+        if self._content is None:
+            with open(self._path, "ab") as file:
+                file.write(data)
+            return
+        self._content += data
+        if time.monotonic() > self._uploaded + UPLOAD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._content is not None:
+            self._path.write_bytes(bytes(self._content))
+            self._uploaded = time.monotonic()

@@ -1,0 +1,74 @@
+"""A config made concrete for one model and one set of devices."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import AbstractMesh, Mesh
+
+from siglip_jax.errors import UserError
+from siglip_jax.models.config import Compute, ModelConfig
+from siglip_jax.train.config import TrainConfig
+from siglip_jax.train.optimizer import make_optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that the compiled step depends on. It needs no data and no weights."""
+
+    config: TrainConfig
+    model: ModelConfig
+    mesh: Mesh | AbstractMesh
+    platform: str = dataclasses.field(default_factory=jax.default_backend)
+    cached_images: bool = False  # batches carry a locked tower's embeddings, not pixels
+
+    def __post_init__(self) -> None:
+        micro = self.config.micro_batch_size
+        for size in self.config.batch_sizes:
+            if size % self.mesh.size:
+                raise UserError(f"batch_size {size} does not divide among {self.mesh.size} devices")
+            if micro and micro < size and micro % self.mesh.size:
+                raise UserError(
+                    f"micro_batch_size {micro} does not divide among {self.mesh.size} devices"
+                )
+
+    @property
+    def steps(self) -> int:
+        return self.config.steps or 1  # unknown only in a dry run, which reads no data
+
+    @functools.cached_property
+    def compute(self) -> Compute:
+        chosen = self.config.compute
+        automatic = "float32" if self.platform == "cpu" else "bfloat16"
+        return Compute(
+            dtype=automatic if chosen.dtype == "auto" else chosen.dtype,
+            remat=chosen.remat,
+            unroll=chosen.unroll,
+            dropout=self.config.dropout,
+            patch_drop=self.config.patch_drop,
+        )
+
+    @functools.cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.config.optimizer)
+
+    def pieces(self, batch_size: int) -> int:
+        """The fewest equal micro-batches that stay within `micro_batch_size`."""
+        per_device = batch_size // self.mesh.size
+        least = math.ceil(batch_size / (self.config.micro_batch_size or batch_size))
+        return next(count for count in range(least, per_device + 1) if per_device % count == 0)
+
+    def trained(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """The part of `weights` that gets gradients and optimiser state."""
+
+        def is_trained(name: str) -> bool:
+            if name in ("log_scale", "bias"):
+                return name == "log_scale" or self.config.loss.kind == "sigmoid"
+            if self.config.lock_image and name.startswith("image/"):
+                return False
+            return "/lora_" in name or not self.config.lora_rank
+
+        return {name: array for name, array in weights.items() if is_trained(name)}

@@ -1,0 +1,28 @@
+"""The hook that captures a profiler trace."""
+
+import jax
+from etils import epath
+
+from siglip_jax.train.loop import Run
+from siglip_jax.train.objective import Batch, Metrics
+
+SETTLING_STEPS = 2  # Compilation and an empty input queue would dominate these.
+
+
+class Profiler:
+    def __init__(self, folder: epath.Path, first_step: int, steps: int):
+        self._folder = folder
+        self._start = first_step + SETTLING_STEPS
+        self._stop = self._start + steps
+        self._tracing = False
+
+    def __call__(self, run: Run, batch: Batch, metrics: Metrics) -> None:
+        wanted = self._start <= run.step < self._stop and not run.ending
+        if wanted == self._tracing:
+            return
+        jax.block_until_ready(run.state)
+        if wanted:
+            jax.profiler.start_trace(str(self._folder))
+        else:
+            jax.profiler.stop_trace()
+        self._tracing = wanted

@@ -1,0 +1,96 @@
+"""The hook that reads each step's metrics, a step late, so that the devices never wait for it."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from siglip_jax.errors import UserError
+from siglip_jax.train.feed import Feed
+from siglip_jax.train.loop import Run
+from siglip_jax.train.metrics import MetricsLog, Row
+from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.progress import ProgressBar
+from siglip_jax.train.throughput import peak_flops, step_flops
+
+# Enough for fp16's loss scale to fall from its highest value to 1.
+MAX_SKIPPED_IN_A_ROW = 30
+
+
+class _Step(NamedTuple):
+    number: int
+    batch_size: int
+    metrics: Metrics
+
+
+class Recorder:
+    def __init__(
+        self,
+        plan: Plan,
+        feed: Feed,
+        log: MetricsLog | None,
+        bar: ProgressBar,
+        score: Callable[[Run], dict[str, float]],
+    ):
+        """`log` is None on all hosts but the lead."""
+        self._plan, self._feed, self._log, self._bar, self._score = plan, feed, log, bar, score
+        self._peak_flops = peak_flops(plan)
+        self._unread: _Step | None = None
+        self._start_interval()
+
+    def __call__(self, run: Run, batch: Batch, metrics: Metrics) -> None:
+        self._read()
+        self._unread = _Step(run.step, len(batch.valid), metrics)
+        every = self._plan.config.eval_every
+        if every and run.step % every == 0 and run.step < self._plan.steps:
+            self._read(lambda: self._score(run))
+
+    def flush(self) -> None:
+        """Puts every finished step on record."""
+        self._read()
+        if self._log:
+            self._log.flush()
+
+    def _read(self, score: Callable[[], dict[str, float]] | None = None) -> None:
+        step, self._unread = self._unread, None
+        if step is None:
+            return
+        self._check_recovering(step.number, int(step.metrics.pop("skipped_in_a_row")))
+        self._pairs += step.batch_size
+        self._flops += step_flops(self._plan, step.batch_size)
+        row = None
+        is_edge = step.number in (1, self._plan.steps)
+        if score or is_edge or step.number % self._plan.config.log_every == 0:
+            row = self._row(step)
+            row |= {f"eval/{name}": value for name, value in (score() if score else {}).items()}
+            if self._log:
+                self._log.add(row)
+            self._start_interval()
+        self._bar.show(step.number, row)
+
+    def _check_recovering(self, step: int, skipped: int) -> None:
+        nothing_learnt = skipped == self._plan.steps and self._plan.compute.dtype != "float16"
+        if skipped >= MAX_SKIPPED_IN_A_ROW or nothing_learnt:
+            raise UserError(
+                f"steps {step - skipped + 1} to {step} were all non-finite, and none was applied: "
+                "try a lower optimizer.learning_rate"
+            )
+
+    def _row(self, step: _Step) -> Row:
+        values = {name: value.item() for name, value in jax.device_get(step.metrics).items()}
+        seconds = time.perf_counter() - self._started
+        return {
+            "step": step.number,
+            "loss": values.pop("loss"),
+            **values,
+            "batch_size": step.batch_size,
+            "pairs_per_second": self._pairs / seconds,
+            "mfu": self._flops / seconds / self._peak_flops,
+            "input_wait": (self._feed.seconds_waited - self._waited) / seconds,
+        }
+
+    def _start_interval(self) -> None:
+        self._started, self._waited = time.perf_counter(), self._feed.seconds_waited
+        self._pairs, self._flops = 0, 0.0

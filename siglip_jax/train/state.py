@@ -1,0 +1,87 @@
+"""What one step hands to the next, and how it is made, already sharded."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from siglip_jax.models.lora import init_adapters
+from siglip_jax.models.weights import Weights, init_weights, weight_shapes
+from siglip_jax.sharding import weight_sharding
+from siglip_jax.train.plan import Plan
+
+# What each use of the run's seed folds into it.
+INIT_KEY, ADAPTER_KEY, STEP_KEY = range(3)
+
+# The released sigmoid models have t near 117, so only the softmax loss is capped at 100.
+MAX_SCALE = {"sigmoid": 10_000.0, "softmax": 100.0}
+DEFAULT_SCALE = {"sigmoid": 10.0, "softmax": 1 / 0.07}
+
+
+class TrainState(NamedTuple):
+    step: Array
+    weights: Weights
+    optimizer: Any
+    max_log_scale: Array
+    loss_scale: Array  # 1 unless the towers run in fp16
+    skipped_steps: Array  # non-finite steps in all
+    skipped_in_a_row: Array
+    skipped_pairs: Array  # rows of padding in all, which stood for unusable records
+
+
+def seed_key(plan: Plan, use: int) -> Array:
+    return jax.random.fold_in(jax.random.key(plan.config.seed), use)
+
+
+def abstract_state(plan: Plan) -> TrainState:
+    """Shapes, types and shardings."""
+    return _sharded(plan, jax.eval_shape(functools.partial(_create, plan), {}))
+
+
+def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
+    """A state at step 0 with the `given` weights, and fresh ones for the rest."""
+    shapes = _sharded(plan, weight_shapes(plan.model))
+    placed = {name: place(array, shapes[name]) for name, array in given.items()}
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
+    return jax.jit(functools.partial(_create, plan), out_shardings=shardings)(placed)
+
+
+def place(value: Any, like: Any) -> Array:
+    """A value that every host has, as an array of the shape, type and sharding of `like`."""
+    array = np.asarray(value, like.dtype)
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda index: array[index])
+
+
+def _sharded(plan: Plan, shapes: Any) -> Any:
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=weight_sharding(plan.mesh, leaf.shape)
+        ),
+        shapes,
+    )
+
+
+def _create(plan: Plan, given: Weights) -> TrainState:
+    config = plan.config
+    weights = init_weights(plan.model, seed_key(plan, INIT_KEY)) | given
+    if config.loss.scale or "log_scale" not in given:
+        weights["log_scale"] = jnp.log(
+            jnp.float32(config.loss.scale or DEFAULT_SCALE[config.loss.kind])
+        )
+    if config.lora_rank:
+        towers = ("text",) if config.lock_image else ("image", "text")
+        weights |= init_adapters(weights, config.lora_rank, seed_key(plan, ADAPTER_KEY), towers)
+    return TrainState(
+        step=jnp.int32(0),
+        weights=weights,
+        optimizer=plan.optimizer.init(plan.trained(weights)),
+        max_log_scale=jnp.maximum(weights["log_scale"], jnp.log(MAX_SCALE[config.loss.kind])),
+        loss_scale=jnp.float32(2**15 if plan.compute.dtype == "float16" else 1),
+        skipped_steps=jnp.int32(0),
+        skipped_in_a_row=jnp.int32(0),
+        skipped_pairs=jnp.uint32(0),
+    )

@@ -1,0 +1,80 @@
+"""One optimiser step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from siglip_jax.models.weights import Weights
+from siglip_jax.train.objective import Batch, Metrics, batch_loss
+from siglip_jax.train.optimizer import learning_rate
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import STEP_KEY, TrainState, abstract_state, seed_key
+
+LOSS_SCALE_PERIOD = 1000  # steps between attempts at doubling fp16's loss scale
+MAX_LOSS_SCALE = 2.0**24
+
+
+def step_key(plan: Plan, state: TrainState) -> Array:
+    return jax.random.fold_in(seed_key(plan, STEP_KEY), state.step)
+
+
+def gradients(plan: Plan, state: TrainState, batch: Batch) -> tuple[Weights, Metrics]:
+    def scaled_loss(trained: Weights) -> tuple[Array, Metrics]:
+        loss, metrics = batch_loss(plan, state.weights | trained, batch, step_key(plan, state))
+        return loss * state.loss_scale, metrics
+
+    scaled, metrics = jax.grad(scaled_loss, has_aux=True)(plan.trained(state.weights))
+    return optax.tree.scale(1 / state.loss_scale, scaled), metrics
+
+
+def train_step(plan: Plan, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    grads, metrics = gradients(plan, state, batch)
+    before = plan.trained(state.weights)
+    rate = learning_rate(plan.config.optimizer, plan.steps, state.step)
+    moves, optimizer = plan.optimizer.update(grads, state.optimizer, before)
+    after = optax.tree.add_scale(before, -rate, moves)
+    after["log_scale"] = jnp.minimum(after["log_scale"], state.max_log_scale)
+
+    gradient_norm, weight_norm = optax.tree.norm(grads), optax.tree.norm(after)
+    finite = jnp.isfinite(metrics["loss"] + gradient_norm + weight_norm)
+    after, optimizer = optax.tree.where(finite, (after, optimizer), (before, state.optimizer))
+    state = state._replace(
+        step=state.step + 1,
+        weights=state.weights | after,
+        optimizer=optimizer,
+        skipped_steps=state.skipped_steps + ~finite,
+        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+        skipped_pairs=state.skipped_pairs + (~batch.valid).sum(dtype=jnp.uint32),
+    )
+    if plan.compute.dtype == "float16":
+        metrics["loss_scale"] = state.loss_scale
+        state = state._replace(loss_scale=_next_loss_scale(state, finite))
+    return state, metrics | {
+        "gradient_norm": gradient_norm,
+        "weight_norm": weight_norm,
+        "learning_rate": rate,
+        "skipped_steps": state.skipped_steps,
+        "skipped_in_a_row": state.skipped_in_a_row,
+        "skipped_pairs": state.skipped_pairs,
+    }
+
+
+def jit_step(plan: Plan) -> Any:
+    """`train_step(state, batch)`, writing each new state over the old."""
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
+    return jax.jit(
+        functools.partial(train_step, plan),
+        out_shardings=(shardings, NamedSharding(plan.mesh, P())),
+        donate_argnums=0,
+    )
+
+
+def _next_loss_scale(state: TrainState, finite: Array) -> Array:
+    growth = jnp.where(state.step % LOSS_SCALE_PERIOD == 0, 2, 1)
+    return jnp.clip(state.loss_scale * jnp.where(finite, growth, 0.5), 1, MAX_LOSS_SCALE)

@@ -1,0 +1,51 @@
+"""How much arithmetic a step needs, and how much the devices could do."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+
+from siglip_jax.models.flops import image_flops, text_flops
+from siglip_jax.train.plan import Plan
+
+# Dense bf16 TFLOP/s, by `device_kind`. Other devices and fp32 runs are measured instead.
+PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H200": 989,
+}
+
+
+def step_flops(plan: Plan, batch_size: int) -> float:
+    """Model FLOPs: a backward pass counts as two forward ones, and recomputation as nothing."""
+    image_passes = 0 if plan.cached_images else 1 if plan.config.lock_image else 3
+    towers = image_passes * image_flops(plan.model, plan.compute) + 3 * text_flops(plan.model)
+    return batch_size * towers + 6 * batch_size**2 * plan.model.image.width
+
+
+def peak_flops(plan: Plan) -> float:
+    """Per second, of all devices together."""
+    listed = PEAK_TFLOPS.get(jax.local_devices()[0].device_kind)
+    tflops = plan.config.compute.peak_tflops or (
+        listed if plan.compute.dtype != "float32" else None
+    )
+    if tflops:
+        return 1e12 * tflops * plan.mesh.size
+    if plan.platform == "cpu":  # A host's CPU devices share its cores.
+        return _measured_flops(1024, plan.compute.dtype) * jax.process_count()
+    return _measured_flops(8192, plan.compute.dtype) * plan.mesh.size
+
+
+def _measured_flops(size: int, dtype: str) -> float:
+    matrix = jnp.ones((size, size), dtype)
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        jnp.matmul(matrix, matrix, precision="highest").block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)

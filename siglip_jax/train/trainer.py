@@ -1,0 +1,178 @@
+"""A training run from config to report."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from siglip_jax.checkpoints.files import read_json
+from siglip_jax.checkpoints.runs import Checkpoints
+from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.data.sources import Source, fingerprint, open_splits
+from siglip_jax.errors import UserError
+from siglip_jax.evaluation.embeddings import embed_source
+from siglip_jax.evaluation.evaluate import Evaluation
+from siglip_jax.sharding import gather_json, training_mesh
+from siglip_jax.train import image_cache
+from siglip_jax.train.bias import BiasControl
+from siglip_jax.train.cluster import failing_together, is_lead_host, join_cluster, on_lead_host
+from siglip_jax.train.config import ClusterConfig, TrainConfig
+from siglip_jax.train.config_file import to_yaml
+from siglip_jax.train.feed import Feed
+from siglip_jax.train.folder import RunFolder
+from siglip_jax.train.image_cache import ImageCache
+from siglip_jax.train.lock import sole_writer
+from siglip_jax.train.loop import Run, run_steps
+from siglip_jax.train.metrics import MetricsLog, read_rows
+from siglip_jax.train.model_choice import starting_model
+from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.profiling import Profiler
+from siglip_jax.train.progress import ProgressBar
+from siglip_jax.train.recorder import Recorder
+from siglip_jax.train.report import write_report
+from siglip_jax.train.saving import restore_run, save_run
+from siglip_jax.train.scoring import Scorer
+from siglip_jax.train.state import create_state
+
+logger = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    step: int
+    scores: dict[str, Any] | None = None  # None if a SIGTERM stopped the run
+    scores_before: dict[str, Any] | None = None  # of the `init` model
+
+
+def train(config: TrainConfig, workdir: epath.PathLike) -> Outcome:
+    """Trains in `workdir`, or resumes the run that is there. Every host must call it."""
+    join_cluster(config.cluster)
+    folder = RunFolder(workdir)
+    with contextlib.ExitStack() as stack:
+        with failing_together():
+            source, held_out = open_splits(config.data)
+            config, data = _with_steps(config, source), fingerprint(source)
+            check_lock = stack.enter_context(sole_writer(folder.path)) if is_lead_host() else None
+            step = folder.resume_step(config, data)
+            spec, given = (ModelSpec.load(workdir), {}) if step else starting_model(config, source)
+            plan = _plan(config, spec, source)
+        _check_hosts_agree(config, data, step)
+        if step == plan.steps and gather_json(folder.report.exists())[0]:
+            return _outcome(folder, step)
+
+        if step == 0:
+            on_lead_host(folder.create, data, spec)
+        scorer = Scorer(plan, spec, source, held_out)
+        with Checkpoints(folder.path, config.keep_checkpoints) as checkpoints:
+            if step:
+                logger.info("Resuming from step %d", step)
+                run, positions = restore_run(checkpoints, plan, step)
+            else:
+                run, positions = Run(create_state(plan, given)), None
+            del given  # a second copy of the weights
+            if step < plan.steps:
+                with Feed(plan, spec, source, step, positions) as feed:
+                    on_lead_host(folder.begin, config)
+                    _prepare(folder, scorer, run, feed)
+                    _train(folder, scorer, run, feed, checkpoints, check_lock)
+        if run.step < plan.steps:
+            return Outcome(run.step)
+        logger.info("Evaluating")
+        on_lead_host(_write_results, folder, scorer.evaluate(run, samples=True))
+        return _outcome(folder, run.step)
+
+
+def _with_steps(config: TrainConfig, source: Source) -> TrainConfig:
+    if config.steps or not config.epochs:
+        return config
+    if source.size is None or config.batch_ramp:
+        raise UserError("epochs needs a source of known size and no batch_ramp: set steps instead")
+    steps = math.ceil(config.epochs * source.size / config.batch_size)
+    return dataclasses.replace(config, steps=max(1, steps))
+
+
+def _plan(config: TrainConfig, spec: ModelSpec, source: Source) -> Plan:
+    cache_bytes = 4 * spec.config.image.width * (source.size or math.inf)
+    cached = image_cache.may_cache(config) and cache_bytes <= image_cache.MAX_BYTES
+    return Plan(config, spec.config, training_mesh(config.compute.fsdp), cached_images=cached)
+
+
+def _check_hosts_agree(config: TrainConfig, data: str, step: int) -> None:
+    mine = {
+        "config": to_yaml(dataclasses.replace(config, cluster=ClusterConfig())),
+        "training pairs": data,
+        "run folder": step,
+    }
+    lead, *others = gather_json(mine)
+    for host, theirs in enumerate(others, 1):
+        if differing := [name for name in lead if theirs[name] != lead[name]]:
+            raise UserError(f"hosts 0 and {host} do not see the same {differing[0]}")
+
+
+def _prepare(folder: RunFolder, scorer: Scorer, run: Run, feed: Feed) -> None:
+    """The work on the `init` model that comes before the first step."""
+    config = scorer.plan.config
+    if run.step == 0 and config.init and config.init_text:
+        logger.info("Evaluating %s", config.init)
+        on_lead_host(folder.write_json, folder.scores_before, scorer.evaluate(run).scores)
+    if not scorer.plan.cached_images:
+        return
+    if gather_json(folder.image_cache.exists())[0]:
+        feed.cache = ImageCache.load(folder.image_cache)
+        return
+    logger.info("Embedding each picture once with the locked image tower")
+    embedded = embed_source(scorer.model(run), scorer.train)
+    if embedded.skipped.count:
+        logger.warning("Left out %s", embedded.skipped.summary())
+    feed.cache = ImageCache(embedded.image_ids, embedded.images)
+    on_lead_host(feed.cache.save, folder.image_cache)
+
+
+def _train(
+    folder: RunFolder,
+    scorer: Scorer,
+    run: Run,
+    feed: Feed,
+    checkpoints: Checkpoints,
+    check_lock: Callable[[], None] | None,
+) -> None:
+    plan, config = scorer.plan, scorer.plan.config
+    log = on_lead_host(MetricsLog, folder, run.step)
+    bias = BiasControl(plan)
+
+    def save(run: Run, batch: Batch, metrics: Metrics) -> None:
+        if run.ending or run.step % config.checkpoint_every == 0:
+            if check_lock:
+                check_lock()
+            recorder.flush()  # A resumed run will not pass these steps again.
+            run.state = bias.before_saving(run.state, batch)
+            save_run(checkpoints, run, feed.positions())
+
+    with ProgressBar(run.step, plan.steps, visible=is_lead_host()) as bar:
+        recorder = Recorder(plan, feed, log, bar, lambda run: scorer.evaluate(run).scores)
+        profiler = Profiler(folder.tensorboard, run.step, config.profile_steps)
+        run_steps(plan, run, feed, bias, [recorder, profiler, save])
+
+
+def _write_results(folder: RunFolder, evaluation: Evaluation) -> None:
+    folder.write_json(folder.scores, evaluation.scores)
+    write_report(  # Last, since it marks the run as finished.
+        folder.report,
+        title=folder.path.resolve().name,
+        config_yaml=folder.config.read_text(),
+        metrics=read_rows(folder.metrics),
+        evaluation=evaluation,
+        before=_read_if_there(folder.scores_before),
+    )
+
+
+def _outcome(folder: RunFolder, step: int) -> Outcome:
+    return Outcome(step, read_json(folder.scores), _read_if_there(folder.scores_before))
+
+
+def _read_if_there(path: epath.Path) -> dict[str, Any] | None:
+    return read_json(path) if path.exists() else None
