@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from siglip_jax.data.sources import open_source, sample_texts
     from siglip_jax.data.tokenizer import train_tokenizer
 
+    warnings.filterwarnings("ignore", module="PIL")  # bad pictures are reported by name instead
     if args.sheet:
         contact_sheet.check_replaceable(args.sheet)
     source = open_source(args.source, source_options(args))

@@ -11,62 +11,59 @@ import pyarrow.parquet
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats.columns import Columns, find_columns
 from siglip_jax.data.formats.files import open_binary
-from siglip_jax.data.formats.tables import as_text
+from siglip_jax.data.formats.tables import as_captions, as_text
 from siglip_jax.data.records import Record, ShardedSource, clean_captions
 from siglip_jax.errors import UserError
+
+
+class DamagedParquet(UserError):
+    """A file that was cut short, or is not Parquet at all."""
 
 
 class ParquetShards(ShardedSource):
     def __init__(self, name: str, options: SourceOptions, shards: Sequence[str]):
         super().__init__(name, options, shards)
-        with _open(shards[0]) as file:
-            self.columns = find_columns(file.schema_arrow.names, options, shards[0])
-        if self.columns.labelled:
+        self.columns, schema = _columns(shards[0], options)
+        self.label_of: dict[str, int] = {}  # for labels that are names, not numbers
+        if self.columns.labelled and pa.types.is_integer(schema.field(self.columns.text).type):
             self.name_classes(stored_class_names(shards[0], self.columns))
+        elif self.columns.labelled:
+            batches = (b for shard in shards for b in _batches(shard, [self.columns.text], 65536))
+            names = sorted({name for batch in batches for name in batch[0].to_pylist() if name})
+            self.label_of = {name: label for label, name in enumerate(names)}
+            self.name_classes(names)
 
     def read_shard(self, shard: int) -> Iterator[Record]:
         path, row = self.shards[shard], 0
         try:
-            for batch in _batches(path, self.columns, rows=64):
-                images = _field(batch.column(0), "bytes").to_pylist()
-                for image, text in zip(images, batch.column(1).to_pylist(), strict=True):
+            for batch in _batches(path, self.columns[:2], rows=64):
+                texts = batch[1] if self.columns.labelled else as_captions(batch[1], path)
+                images = _field(batch[0], "bytes").fill_null(b"")
+                for image, text in zip(images.to_pylist(), texts.to_pylist(), strict=True):
                     name, index = f"{path}/{row}", self.record_index(shard, row)
                     if self.columns.labelled:
-                        yield self.class_record(name, index, image or b"", self._label(text))
+                        label = text if isinstance(text, int) else self.label_of.get(text)
+                        yield self.class_record(name, index, image, label)
                     else:
-                        yield Record(name, index, image or b"", clean_captions(text))
+                        yield Record(name, index, image, clean_captions(text))
                     row += 1
         except DamagedParquet:
             yield self.damage(shard, row)
 
-    def _label(self, cell: str | int | None) -> int | None:
-        if isinstance(cell, str):
-            names = self.class_names or ()
-            return names.index(cell) if cell in names else None
-        return cell
-
-
-class DamagedParquet(UserError):
-    pass
-
 
 def holds_pictures(path: str, options: SourceOptions) -> bool:
     """Whether the image column has bytes in it, rather than paths."""
-    with _open(path) as file:
-        columns = find_columns(file.schema_arrow.names, options, path)
-    for batch in _batches(path, columns, rows=64):
-        cells = _field(batch.column(0), "bytes").to_pylist()
-        return any(isinstance(cell, bytes) for cell in cells)
-    return False
+    for batch in _batches(path, [_columns(path, options)[0].image], rows=64):
+        return any(isinstance(cell, bytes) for cell in _field(batch[0], "bytes").to_pylist())
+    raise UserError(f"{path} has no rows")
 
 
 def read_parquet(path: str, options: SourceOptions) -> tuple[pa.Table, Columns]:
     """The path and text columns."""
-    with _open(path) as file:
-        columns = find_columns(file.schema_arrow.names, options, path)
+    columns, _ = _columns(path, options)
     tables = [
-        as_text(pa.table([_field(batch.column(0), "path"), batch.column(1)], columns[:2]), path)
-        for batch in _batches(path, columns, rows=65536)
+        as_text(pa.table([_field(batch[0], "path"), batch[1]], columns[:2]), path)
+        for batch in _batches(path, columns[:2], rows=65536)
     ]
     if not tables:
         raise UserError(f"{path} has no rows")
@@ -80,18 +77,17 @@ def stored_class_names(path: str, columns: Columns) -> list[str] | None:
     return stored.get("info", {}).get("features", {}).get(columns.text, {}).get("names")
 
 
-def _batches(path: str, columns: Columns, rows: int) -> Iterator[pa.RecordBatch]:
+def _columns(path: str, options: SourceOptions) -> tuple[Columns, pa.Schema]:
     with _open(path) as file:
-        if not set(columns[:2]) <= set(file.schema_arrow.names):
-            raise UserError(f"{path} lacks the columns {columns[:2]} that the first file has")
-        text_type = file.schema_arrow.field(columns.text).type
-        for batch in file.iter_batches(rows, columns=columns[:2], use_threads=False):
-            images, texts = batch.select(columns[:2]).columns
-            if not columns.labelled and not pa.types.is_string(text_type):
-                texts = as_text(pa.table([pa.nulls(len(texts)), texts], columns[:2]), path)[
-                    1
-                ].chunk(0)
-            yield pa.record_batch([images, texts], columns[:2])
+        return find_columns(file.schema_arrow.names, options, path), file.schema_arrow
+
+
+def _batches(path: str, names: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
+    with _open(path) as file:
+        if not set(names) <= set(file.schema_arrow.names):
+            raise UserError(f"{path} lacks one of the first file's columns: {', '.join(names)}")
+        for batch in file.iter_batches(rows, columns=names, use_threads=False):
+            yield batch.select(names)
 
 
 def _field(column: pa.Array, name: str) -> pa.Array:
@@ -108,3 +104,5 @@ def _open(path: str) -> Iterator[pyarrow.parquet.ParquetFile]:
             yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         except pa.ArrowInvalid as error:
             raise DamagedParquet(f"{path} is not a sound Parquet file: {error}") from None
+        except OSError as error:  # may be the disk or the network, so it must not be skipped
+            raise UserError(f"cannot read {path}: {error}") from None

@@ -60,6 +60,10 @@ class LabelledTable(Table):
         names: Sequence[str] | None = None,
     ):
         super().__init__(name, options, table, root)
+        if pa.types.is_list(self.texts.type):
+            raise UserError(
+                f"{name} has lists of labels: set label_column to one with single labels"
+            )
         cells = pc.utf8_trim_whitespace(self.texts)
         found = sorted(filter(None, pc.unique(cells).to_pylist()))
         if all(value.removeprefix("-").isdecimal() for value in found):
@@ -83,13 +87,20 @@ class LabelledTable(Table):
 
 def as_text(table: pa.Table, source: str) -> pa.Table:
     """Typed columns (from Parquet or JSON) as the strings that `Table` takes."""
+    paths = _cast(table[0], pa.string(), source, "image_column")
+    return pa.table([paths, as_captions(table[1], source)], ["image", "text"])
+
+
+def as_captions(column: pa.Array | pa.ChunkedArray, source: str) -> pa.Array | pa.ChunkedArray:
+    several = isinstance(column.type, pa.ListType | pa.LargeListType)
+    return _cast(column, pa.list_(pa.string()) if several else pa.string(), source, "text_column")
+
+
+def _cast(column: pa.Array, wanted: pa.DataType, source: str, option: str) -> pa.Array:
     try:
-        lists = [isinstance(t, pa.ListType | pa.LargeListType) for t in table.schema.types]
-        types = [pa.list_(pa.string()) if is_list else pa.string() for is_list in lists]
-        return table.cast(pa.schema(zip(table.column_names, [pa.string(), types[1]], strict=True)))
+        return column.cast(wanted)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        found = ", ".join(f"{field.name!r} holds {field.type}" for field in table.schema)
-        raise UserError(f"{source}: {found}: set image_column and text_column to text") from None
+        raise UserError(f"{source}: found {column.type} instead of text: set {option}") from None
 
 
 def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import tarfile
+import zlib
 from collections.abc import Iterator, Sequence
 
 from siglip_jax.data.config import SourceOptions
@@ -31,7 +32,7 @@ class TarShards(ShardedSource):
                 sample = {kind: content for _, kind, content in group}
                 yield self._record(f"{path}/{key}", self.record_index(shard, count), sample)
                 count += 1
-        except (tarfile.TarError, EOFError):
+        except (tarfile.TarError, EOFError, zlib.error):
             yield self.damage(shard, count)
 
     def _record(self, name: str, index: int, sample: dict[str, bytes]) -> Record:

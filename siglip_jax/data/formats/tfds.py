@@ -120,8 +120,9 @@ class TFRecords(ShardedSource):
 def _read_tfrecord(path: str) -> Iterator[bytes]:
     """Stops at a record that is cut short. (grain's reader opens local files only.)"""
     header = struct.Struct("<Q4x")  # the length and its checksum; another follows the content
-    left = epath.Path(path).stat().length
     with files.open_binary(path) as file:
+        left = file.seek(0, os.SEEK_END)
+        file.seek(0)
         while left >= header.size:
             (length,) = header.unpack(file.read(header.size))
             left -= header.size + length + 4

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+
+from siglip_jax.cli.main import main
+from tests.data.corpus import make_pairs, picture, write_csv
+
+HOSTILE = ["<script>alert(1)</script>", "=HYPERLINK(1)", "[red]x[/red] \x1b[2J"]
+
+
+def test_json_counts_what_is_usable_skipped_repeated_and_cut(tmp_path, capsys):
+    long = " ".join(map(str, range(100)))
+    pairs = [*make_pairs(4, corrupt={1}), (picture(0), "picture number 2"), (picture(5), long)]
+    assert main(["data", str(write_csv(tmp_path, [*pairs, (picture(6), "NA")])), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["pairs"], found["pictures"], found["skipped"]) == (6, 5, 1)
+    assert [one["text"] for one in found["examples"]] == [text for _, text in pairs[:1] + pairs[2:]]
+    assert found["skipped_records"] == [
+        {"image": str(tmp_path / "images/0001.png"), "reason": "truncated or damaged image"}
+    ]
+    assert found["most_repeated"] == [{"text": "picture number 2", "count": 2}]
+    assert (found["truncated_captions"], found["truncated_examples"]) == (1, [long])
+
+
+def test_captions_stay_text_in_the_terminal_and_the_sheet(tmp_path, capsys):
+    table = write_csv(tmp_path, [(picture(n), text) for n, text in enumerate(HOSTILE)])
+    for _ in range(2):  # the second run replaces the first one's sheet
+        assert main(["data", str(table), "--sheet", str(tmp_path / "sheet.html")]) == 0
+    printed, sheet = capsys.readouterr().out, (tmp_path / "sheet.html").read_text()
+    assert all(repr(text) in printed for text in HOSTILE)
+    assert "\x1b" not in printed
+    assert "<script" not in sheet
+    assert "&lt;script&gt;alert(1)" in sheet
+    assert sheet.count("data:image/jpeg") == 3
+
+
+def test_a_sheet_never_replaces_another_file(tmp_path, capsys):
+    table = write_csv(tmp_path, make_pairs(2))
+    before = table.read_bytes()
+    assert main(["data", str(table), "--sheet", str(table)]) == 1
+    assert "is not a contact sheet" in capsys.readouterr().err
+    assert table.read_bytes() == before
+
+
+def test_a_source_without_a_usable_pair_fails_in_one_line(tmp_path, capsys):
+    assert main(["data", str(write_csv(tmp_path, [(b"", "x")])), "--json"]) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert "1 × empty image" in printed.err
+
+
+def test_checking_a_table_loads_no_heavy_library(tmp_path):
+    code = (
+        "import sys; from siglip_jax.cli.main import main; main(['data', sys.argv[1]]);"
+        "assert not {'jax', 'grain', 'tensorflow_datasets'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, write_csv(tmp_path, make_pairs(2))], check=True)
