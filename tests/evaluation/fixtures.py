@@ -1,13 +1,19 @@
-"""A tiny untrained model, and small sources for it."""
+"""A tiny untrained model, small sources for it, and a way to run commands."""
 
+import contextlib
 import csv
 import functools
+import io
+import types
+from unittest import mock
 
 import jax
 import numpy as np
 from PIL import Image
 
+from siglip_jax.checkpoints.hf import export_hf
 from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.cli.main import main
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.tokenizer import train_tokenizer
 from siglip_jax.inference import Model
@@ -33,6 +39,22 @@ def tiny_weights(seed=0):
 
 def tiny_model(seed=0, change=lambda weight: weight):
     return Model(tiny_spec(), jax.tree.map(change, tiny_weights(seed)))
+
+
+def saved_model(folder, seed=0):
+    export_hf(tiny_spec(), tiny_weights(seed), folder)
+    return folder
+
+
+def siglip(*arguments, status=0):
+    """Run a command in this process, and return what it printed as `.out` and `.err`."""
+    with (
+        mock.patch("siglip_jax.inference.compilation_cache.enable_compilation_cache"),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        assert main(list(map(str, arguments))) == status, err.getvalue()
+    return types.SimpleNamespace(out=out.getvalue(), err=err.getvalue())
 
 
 def write_picture(path, seed):

@@ -1,0 +1,37 @@
+"""Talking to the terminal: progress, warnings, users' own text, and refused arguments."""
+
+import argparse
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def progress_bar(doing: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances the bar, which only a terminal shows."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        yield functools.partial(bar.advance, bar.add_task(doing, total=total))
+
+
+def warn(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that a terminal obeys none."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)

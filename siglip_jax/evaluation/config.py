@@ -1,0 +1,47 @@
+"""A benchmark as a YAML file: its source, its split, and its classes and prompts."""
+
+import dataclasses
+import re
+
+import draccus
+import yaml
+from etils import epath
+
+from siglip_jax.data.config import SourceOptions
+from siglip_jax.data.records import Source
+from siglip_jax.data.sources import open_source
+from siglip_jax.errors import UserError
+from siglip_jax.shipped import CONFIGS
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig(SourceOptions):
+    source: str = ""
+    split: str | None = None  # of a source that has splits and names none
+    images: int | None = None  # how many the benchmark has, to notice a wrong or partial copy
+
+    def open(self) -> Source:
+        """Where there are splits, the training split is evaluated only if `source` names it."""
+        source = open_source(self.source, self)
+        if not source.test_split or re.search(r":train(\[.*\])?$", self.source):
+            return source
+        return open_source(f"{self.source}:{self.split}" if self.split else source.test_split, self)
+
+
+def read_eval_config(name: str) -> EvalConfig:
+    """A shipped config by its name, or a YAML file."""
+    shipped = {path.stem: path for path in sorted(CONFIGS.glob("eval/*.yaml"))}
+    path = epath.Path(shipped.get(name, name))
+    if not path.exists():
+        raise UserError(f"no config {name!r}: give a YAML file or one of {', '.join(shipped)}")
+    try:
+        # BaseLoader leaves every value as typed: a class may be called "no" or "007".
+        values = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        if not isinstance(values, dict):
+            raise UserError(f"{name} must hold `key: value` lines")
+        for key in ("templates", "class_names"):  # draccus would split a text into its letters
+            if not isinstance(values.get(key, []), list):
+                raise UserError(f"{name}: {key} must be a list")
+        return draccus.decode(EvalConfig, values)
+    except (yaml.YAMLError, draccus.utils.DraccusException) as error:
+        raise UserError(f"{name}: {' '.join(str(error.__cause__ or error).split())}") from None
