@@ -1,7 +1,9 @@
-"""Reading a checkpoint's files, with errors that name the file."""
+"""Reading and writing a checkpoint's files, with errors that name the file."""
 
 import contextlib
 import json
+import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +26,14 @@ def parsing(path: epath.PathLike) -> Iterator[None]:
         raise UserError(f"{path} is damaged ({error!r}); copy or download it again") from error
 
 
+def check_version(path: epath.Path, stored: dict[str, Any], newest: int) -> None:
+    if stored["format_version"] > newest:
+        raise UserError(
+            f"{path} has format version {stored['format_version']}, and this siglip_jax reads "
+            f"up to {newest}; upgrade it"
+        )
+
+
 def read_json(path: epath.Path) -> dict[str, Any]:
     with parsing(path):
         return dict(json.loads(path.read_bytes()))
@@ -36,3 +46,28 @@ def read_tokenizer_json(path: epath.Path) -> tokenizers.Tokenizer:
 
 def write_json(path: epath.Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def is_remote(path: epath.Path) -> bool:
+    return "://" in str(path)
+
+
+@contextlib.contextmanager
+def new_folder(path: epath.PathLike) -> Iterator[epath.Path]:
+    """A local folder to fill. It becomes `path`, which must be new or empty, only on success."""
+    path = epath.Path(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists; choose a new or empty folder")
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as staging:
+            yield epath.Path(staging)
+            for file in epath.Path(staging).iterdir():
+                file.copy(path / file.name)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as staging:
+        filled = epath.Path(staging) / path.name  # unlike `staging`, it has the usual permissions
+        filled.mkdir()
+        yield filled
+        os.replace(filled, path)

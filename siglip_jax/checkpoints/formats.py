@@ -1,15 +1,49 @@
 """Opening a MODEL, whichever format it is in."""
 
+from typing import Any
+
 from etils import epath
 
+from siglip_jax.checkpoints.big_vision import open_big_vision
+from siglip_jax.checkpoints.foreign import ForeignCheckpoint
+from siglip_jax.checkpoints.hf import open_hf
+from siglip_jax.checkpoints.location import Folder, HubRepository
+from siglip_jax.checkpoints.naming import import_weights
+from siglip_jax.checkpoints.open_clip import open_open_clip
 from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.errors import UserError
+
+
+def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict[str, Any]]:
+    """The spec and float32 NumPy weights of a run, a Hugging Face name, a folder or an .npz."""
+    if _is_run(name):
+        from siglip_jax.checkpoints.runs import read_run  # Orbax is slow to import
+
+        return read_run(epath.Path(name))
+    spec, naming, open_tensors = _open_foreign(name)
+    return spec, import_weights(open_tensors(), naming, spec.config, name)
 
 
 def read_spec(name: epath.PathLike) -> ModelSpec:
-    return ModelSpec.load(name)
+    """As `read_model`, without reading or downloading the weights."""
+    return ModelSpec.load(name) if _is_run(name) else _open_foreign(name).spec
 
 
-def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict]:
-    from siglip_jax.checkpoints.runs import read_run
+def _is_run(name: epath.PathLike) -> bool:
+    return (epath.Path(name) / "model.json").exists()
 
-    return read_run(name)
+
+def _open_foreign(name: epath.PathLike) -> ForeignCheckpoint:
+    path = epath.Path(name)
+    if path.suffix == ".npz":
+        return open_big_vision(path)
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{name} is a file; give the model's folder, or an .npz of big_vision's")
+    location = Folder(path) if path.exists() else HubRepository(str(name))
+    config_file = location.find("config.json", "open_clip_config.json")
+    if config_file is None:
+        raise UserError(
+            f"{name} holds no model: it has no model.json, config.json or open_clip_config.json"
+        )
+    opener = open_hf if config_file.name == "config.json" else open_open_clip
+    return opener(location, config_file)

@@ -6,7 +6,13 @@ from typing import Any, Self
 
 from etils import epath
 
-from siglip_jax.checkpoints.files import parsing, read_json, read_tokenizer_json, write_json
+from siglip_jax.checkpoints.files import (
+    check_version,
+    parsing,
+    read_json,
+    read_tokenizer_json,
+    write_json,
+)
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
@@ -57,11 +63,7 @@ class ModelSpec:
         path = epath.Path(folder) / "model.json"
         stored = read_json(path)
         with parsing(path):
-            if stored["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {stored['format_version']}, and this siglip_jax "
-                    f"reads up to {FORMAT_VERSION}; upgrade it"
-                )
+            check_version(path, stored, FORMAT_VERSION)
             image, text = stored["config"]["image"], stored["config"]["text"]
             backend = read_tokenizer_json(path.parent / "tokenizer.json")
             return cls(

@@ -31,6 +31,8 @@ class Tokenizer:
         self.strips_prompts = strips_prompts
         self.length: int = backend.truncation["max_length"]
         self.vocab_size: int = backend.get_vocab_size()
+        self.end_token: str = backend.encode("").tokens[0]
+        self.pad_token: str = backend.padding["pad_token"]
 
     def __call__(self, texts: Sequence[str], *, prompts: bool = False) -> np.ndarray:
         """int32 [len(texts), length]."""

@@ -13,17 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from PIL import Image
 
 from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.checkpoints.spec import ModelSpec
-from siglip_jax.data.images import load_pixels
+from siglip_jax.data.images import ImageInput, load_pixels
 from siglip_jax.errors import UserError
 from siglip_jax.inference.batching import embed_in_batches
 from siglip_jax.models.config import Compute
 from siglip_jax.models.weights import build
-
-ImageInput = str | os.PathLike[str] | bytes | Image.Image
 
 
 class Model:
@@ -108,6 +105,6 @@ def _default_devices() -> list[jax.Device]:
 
 
 def _as_list(items: Iterable[Any], name: str) -> list[Any]:
-    if isinstance(items, str | bytes | os.PathLike | Image.Image):
+    if isinstance(items, ImageInput):
         raise UserError(f"{name} must be a list; put a single one in brackets")
     return list(items)

@@ -101,6 +101,8 @@ class Compute:
         return max(1, round(image.length * (1 - self.patch_drop)))
 
 
+PLAIN = Compute()
+
 # Width, depth, heads and MLP width.
 VARIANTS = {
     "Ti": (192, 12, 3, 768),

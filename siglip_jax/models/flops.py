@@ -1,9 +1,9 @@
 """The FLOPs of one example's forward pass: the matrix products that are really computed."""
 
-from siglip_jax.models.config import Compute, ModelConfig, TowerConfig
+from siglip_jax.models.config import PLAIN, Compute, ModelConfig, TowerConfig
 
 
-def image_flops(config: ModelConfig, compute: Compute = Compute()) -> float:
+def image_flops(config: ModelConfig, compute: Compute = PLAIN) -> float:
     image = config.image
     patches = compute.kept_patches(image)
     embedding = 2 * patches * 3 * image.patch_size**2 * image.width

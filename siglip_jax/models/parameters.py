@@ -39,11 +39,6 @@ def weight_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     }
 
 
-def is_stacked(name: str) -> bool:
-    """Whether the weight's first axis runs over layers."""
-    return "/layers/" in name
-
-
 def _model(config: ModelConfig) -> Parameters:
     image, text = config.image, config.text
     lecun = initializers.lecun_normal()

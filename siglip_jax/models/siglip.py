@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from siglip_jax.models.config import Compute, ModelConfig
+from siglip_jax.models.config import PLAIN, Compute, ModelConfig
 from siglip_jax.models.layers import Keys, under
 from siglip_jax.models.parameters import Weights, init_weights
 from siglip_jax.models.towers import ImageTower, TextTower
@@ -20,7 +20,7 @@ class SigLIP(nnx.Module):
     def __init__(
         self,
         config: ModelConfig,
-        compute: Compute = Compute(),
+        compute: Compute = PLAIN,
         *,
         rngs: nnx.Rngs | None = None,
         weights: Weights | None = None,

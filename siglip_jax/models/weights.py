@@ -4,14 +4,14 @@ import dataclasses
 
 import jax
 
-from siglip_jax.models.config import Compute, ModelConfig
+from siglip_jax.models.config import PLAIN, Compute, ModelConfig
 from siglip_jax.models.parameters import Weights, init_weights, weight_shapes
 from siglip_jax.models.siglip import SigLIP
 
 __all__ = ["Weights", "build", "init_weights", "resize_positions", "weight_shapes"]
 
 
-def build(config: ModelConfig, weights: Weights, compute: Compute = Compute()) -> SigLIP:
+def build(config: ModelConfig, weights: Weights, compute: Compute = PLAIN) -> SigLIP:
     """The module around `weights`. Pure and cheap: call it inside `jit` and `grad`."""
     return SigLIP(config, compute, weights=weights)
 

@@ -1,0 +1,54 @@
+"""Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
+
+from dataclasses import dataclass
+
+from etils import epath
+
+from siglip_jax.errors import UserError
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: epath.Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def find(self, *names: str) -> epath.Path | None:
+        """The first of `names` that exists."""
+        return next((self.path / name for name in names if (self.path / name).exists()), None)
+
+
+@dataclass(frozen=True)
+class HubRepository:
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def find(self, *names: str) -> epath.Path | None:
+        """The first of `names` in the cache or, only if none is, the first on the Hub."""
+        import huggingface_hub as hub
+        from huggingface_hub.errors import HFValidationError
+
+        try:
+            for name in names:
+                if isinstance(cached := hub.try_to_load_from_cache(self.name, name), str):
+                    return epath.Path(cached)
+            # Asking for each in turn would fail on mirrors, whose 404 does not say what is missing.
+            present = hub.list_repo_files(self.name)
+            for name in names:
+                if name in present:
+                    return epath.Path(hub.hf_hub_download(self.name, name))
+        except HFValidationError:
+            raise UserError(f"{self}: no such file or folder") from None
+        except Exception as error:  # a broken download raises the HTTP library's own types
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise UserError(
+                f"{self} is no file or folder, and could not be fetched from Hugging Face "
+                f"({reason}); check the name, the network and `hf auth login`"
+            ) from error
+        return None
+
+
+Location = Folder | HubRepository

@@ -1,0 +1,134 @@
+"""Translating weights to and from another library's tensors, by a table of names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from siglip_jax.checkpoints.tensors import Tensors
+from siglip_jax.errors import UserError
+from siglip_jax.models.config import ModelConfig
+from siglip_jax.models.parameters import weight_shapes
+
+TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+ALIGNMENT = 64  # bytes; JAX's CPU back end uses such arrays where they are, without a copy
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Another library's names for our weights.
+
+    Attributes:
+        names: Its name for each weight or, for a linear layer or norm, the start of its tensors'
+            names. With "{layer}" in it, layers are stored apart. Weights that share a name are
+            joined along their outputs, as query, key and value often are.
+        torch: Whether kernels are [out, in], and kernels and scales are called "weight".
+    """
+
+    names: Mapping[str, str]
+    torch: bool
+
+    def places(self, config: ModelConfig) -> dict[str, list[tuple[str, Any]]]:
+        """For each of its tensors, the weights in it and the index of their part."""
+        places: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+        for name, weight in weight_shapes(config).items():
+            theirs = self._translate(name)
+            for layer in range(weight.shape[0]) if "{layer}" in theirs else [...]:
+                places[theirs.format(layer=layer)].append((name, layer))
+        return places
+
+    def _translate(self, name: str) -> str:
+        if name in self.names:
+            return self.names[name]
+        module, leaf = name.rsplit("/", 1)
+        return self.names[module] + (TORCH_LEAVES[leaf] if self.torch else leaf)
+
+
+def nest(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    """`names`, inside a module that we call `ours` and the other library `theirs`."""
+    return {f"{ours}/{name}": theirs + stored for name, stored in names.items()}
+
+
+def import_weights(
+    tensors: Tensors, naming: Naming, config: ModelConfig, source: object
+) -> dict[str, np.ndarray]:
+    """Float32 weights from `tensors`, of which none may be missing or left over."""
+    weights = {name: _aligned_zeros(like.shape) for name, like in weight_shapes(config).items()}
+    places = naming.places(config)
+    head = [name for name, parts in places.items() if parts[0][0].startswith("text/head/")]
+    if _may_lack_text_head(config) and not any(name in tensors for name in head):
+        np.fill_diagonal(weights["text/head/kernel"], 1)
+        places = {name: parts for name, parts in places.items() if name not in head}
+    if missing := places.keys() - tensors.keys():
+        raise UserError(f"{source} is not a whole SigLIP model: it lacks {_some(missing)}")
+    if unknown := tensors.keys() - places.keys():
+        raise UserError(f"{source} has tensors that SigLIP has no place for: {_some(unknown)}")
+
+    def fill(name: str) -> None:
+        targets = [weights[ours][index] for ours, index in places[name]]
+        values = tensors[name].read()
+        if naming.torch and places[name][0][0].endswith("/kernel"):
+            values = values.transpose(2, 3, 1, 0) if values.ndim == 4 else values.T
+        *rows, columns = targets[0].shape or (1,)
+        shape = (*rows, columns * len(targets))
+        if values.size != math.prod(shape) or (values.ndim == len(shape) and values.shape != shape):
+            raise UserError(
+                f"{source}: {name} has shape {list(tensors[name].shape)}, which does not fit "
+                "the model's configuration"
+            )
+        parts = np.split(values.reshape(shape), len(targets), axis=-1)
+        for target, part in zip(targets, parts, strict=True):
+            _copy(target, part.reshape(target.shape))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, places))
+    return weights
+
+
+def export_weights(
+    weights: Mapping[str, Any], naming: Naming, config: ModelConfig
+) -> dict[str, np.ndarray]:
+    """The inverse of `import_weights`, in PyTorch's shapes."""
+    tensors = {}
+    for name, parts in naming.places(config).items():
+        arrays = [np.atleast_1d(np.asarray(weights[ours])[index]) for ours, index in parts]
+        values, ours = np.concatenate(arrays, axis=-1), parts[0][0]
+        if ours == "image/patches/kernel":
+            patch = config.image.patch_size
+            values = values.reshape(patch, patch, 3, -1).transpose(3, 2, 0, 1)
+        elif ours == "image/pool/probe":
+            values = values[None]
+        elif ours.endswith("/kernel"):
+            values = values.T
+        tensors[name] = np.ascontiguousarray(values)
+    return tensors
+
+
+def _may_lack_text_head(config: ModelConfig) -> bool:
+    """The multilingual So400m was released without one, which is as if it were the identity."""
+    return config.text.vocab_size == 250_000 and config.text.width == config.image.width
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    size = 4 * math.prod(shape)
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(np.float32).reshape(shape)
+
+
+def _copy(target: np.ndarray, source: np.ndarray, strip: int = 128) -> None:
+    if source.flags.c_contiguous:
+        target[...] = source
+        return
+    for start in range(0, source.shape[-1], strip):  # a transposed strip stays in the cache
+        target[..., start : start + strip] = source[..., start : start + strip]
+
+
+def _some(names: Iterable[str], shown: int = 3) -> str:
+    names = sorted(names)
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

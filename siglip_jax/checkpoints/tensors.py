@@ -1,0 +1,84 @@
+"""The tensors in safetensors and .npz files. Shapes are known at once, values read on demand."""
+
+import functools
+import json
+import zipfile
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from siglip_jax.checkpoints.files import is_remote, parsing, read_json
+from siglip_jax.checkpoints.location import Location
+from siglip_jax.errors import UserError
+
+FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+Tensors = dict[str, Tensor]
+
+
+def find_safetensors(location: Location, stem: str) -> Tensors:
+    """The tensors of `stem`.safetensors, or of all the shards in its index."""
+    path = location.find(f"{stem}.safetensors", f"{stem}.safetensors.index.json")
+    if path is None:
+        raise UserError(
+            f"{location} has no {stem}.safetensors; pickled weights (.bin, .pt) can run code "
+            "and are never opened, so save them as safetensors"
+        )
+    if path.suffix == ".safetensors":
+        return _open_safetensors(path)
+    with parsing(path):
+        shards = sorted(set(read_json(path)["weight_map"].values()))
+    tensors: Tensors = {}
+    for name in shards:
+        if (shard := location.find(name)) is None:
+            raise UserError(f"{location} lacks {name}, one of its {len(shards)} shards")
+        tensors |= _open_safetensors(shard)
+    return tensors
+
+
+def _open_safetensors(path: epath.Path) -> Tensors:
+    """Views of the mapped file. The library's NumPy reader would copy each tensor once more."""
+    with parsing(path):
+        raw = (
+            np.frombuffer(path.read_bytes(), "u1") if is_remote(path) else np.memmap(path, mode="r")
+        )
+        data_start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+        tensors = {}
+        for name, entry in json.loads(raw[8:data_start].tobytes()).items():
+            # Old versions of transformers stored a constant 0, 1, 2, ... as position_ids.
+            if name == "__metadata__" or name.endswith(".position_ids"):
+                continue
+            if entry["dtype"] not in FLOATS:
+                raise UserError(f"{path}: {name} is {entry['dtype']}; use unquantised weights")
+            start, end = entry["data_offsets"]
+            values = raw[data_start:][start:end].view(FLOATS[entry["dtype"]])
+            values = values.reshape(entry["shape"])
+            tensors[name] = Tensor(values.shape, functools.partial(np.asarray, values))
+        return tensors
+
+
+def open_npz(path: epath.Path) -> Tensors:
+    tensors = {}
+    with parsing(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as stream:
+                np.lib.format.read_magic(stream)
+                shape, _, _ = np.lib.format.read_array_header_1_0(stream)
+            name = member.removesuffix(".npy")
+            tensors[name] = Tensor(shape, functools.partial(_read_npz_member, path, name))
+    return tensors
+
+
+def _read_npz_member(path: epath.Path, name: str) -> np.ndarray:
+    with parsing(path), path.open("rb") as file:
+        values = np.load(file, allow_pickle=False)[name]
+    return values.view(jnp.bfloat16) if values.dtype == "V2" else values  # NumPy saves it untyped

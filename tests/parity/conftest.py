@@ -1,0 +1,1 @@
+collect_ignore = ["run_transformers.py"]  # it imports torch

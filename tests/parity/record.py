@@ -1,0 +1,13 @@
+"""Record transformers' answers for the ordinary suite: `python -m tests.parity.record`."""
+
+import json
+import tempfile
+
+from tests.inference.samples import RECORDED, SIGLIP, SIGLIP2, TEXTS, write_pictures
+from tests.parity.peer import ask_about_released
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        pictures = write_pictures(folder)
+        answers = {name: ask_about_released(name, pictures, TEXTS) for name in (SIGLIP, SIGLIP2)}
+    RECORDED.write_text(json.dumps(answers, separators=(",", ":")) + "\n")

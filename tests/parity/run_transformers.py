@@ -1,0 +1,38 @@
+"""Runs in the peer interpreter: transformers' tokens and logits for a request on standard input.
+
+The request has `model`, `images` (paths), `texts`, and `options` for the processor.
+"""
+
+import json
+import sys
+
+import torch
+import transformers
+from PIL import Image
+
+
+def answer(request):
+    # The PIL back end is the one that the checkpoints were published with.
+    processor = transformers.AutoProcessor.from_pretrained(request["model"])
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+        request["model"], backend="pil"
+    )
+    model, loading = transformers.AutoModel.from_pretrained(
+        request["model"], output_loading_info=True
+    )
+    assert not any(loading.values()), loading
+    images = [Image.open(path).convert("RGB") for path in request["images"]]
+    inputs = processor(
+        images=images, text=request["texts"], return_tensors="pt", **request["options"]
+    )
+    with torch.inference_mode():
+        logits = model(**inputs).logits_per_image
+    return {
+        "transformers": transformers.__version__,
+        "tokens": inputs["input_ids"].tolist(),
+        "logits": logits.tolist(),
+    }
+
+
+if __name__ == "__main__":
+    json.dump(answer(json.load(sys.stdin)), sys.stdout)

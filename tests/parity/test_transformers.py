@@ -1,0 +1,55 @@
+"""Live comparisons with transformers."""
+
+import importlib.resources
+
+import numpy as np
+import pytest
+
+from siglip_jax import Model, load
+from siglip_jax.checkpoints.formats import read_model
+from siglip_jax.checkpoints.hf import export_hf
+from tests.checkpoints.small import small_model
+from tests.inference.samples import SIGLIP, SIGLIP2, TEXTS
+from tests.parity.peer import PEER_PYTHON, ask_about_released, ask_transformers
+
+pytestmark = [
+    pytest.mark.parity,
+    pytest.mark.skipif(not PEER_PYTHON.exists(), reason="there is no .venv-peers"),
+]
+
+
+@pytest.fixture
+def photos():
+    folder = importlib.resources.files("skimage") / "data"
+    return [folder / name for name in ("chelsea.png", "rocket.jpg")]
+
+
+def assert_agree(model, photos, texts, theirs):
+    assert model.spec.tokenizer(texts).tolist() == theirs["tokens"]
+    error = np.abs(model.logits(photos, texts) - theirs["logits"]).max()
+    print(f"largest logit difference: {error:.1e}")
+    assert error < 2e-3
+
+
+@pytest.mark.parametrize("name", [SIGLIP, SIGLIP2])
+def test_released_logits_on_photos(name, photos):
+    assert_agree(load(name), photos, TEXTS, ask_about_released(name, photos, TEXTS))
+
+
+def changed(name):
+    spec, weights = read_model(name)
+    rng = np.random.default_rng(0)
+    for weight in weights.values():
+        weight *= rng.normal(1, 0.02, weight.shape[-1:])
+    return spec, weights
+
+
+@pytest.mark.parametrize("name", [SIGLIP, SIGLIP2, "small"])
+def test_transformers_opens_our_export(name, photos, tmp_path):
+    spec, weights = small_model() if name == "small" else changed(name)
+    export_hf(spec, weights, tmp_path / "export")
+    # Raw text and no options: the exported processor has to do everything itself.
+    texts = [*TEXTS[:-1], "text, not tokens: </s> <eos> <pad>"]
+    theirs = ask_transformers(tmp_path / "export", photos[:1], texts)
+    (tmp_path / "export/model.safetensors").unlink()  # pytest keeps old temporary folders
+    assert_agree(Model(spec, weights), photos[:1], texts, theirs)
