@@ -3,10 +3,12 @@
 import argparse
 import itertools
 import json
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from siglip_jax.cli.feedback import positive, progress_bar
 from siglip_jax.cli.source_options import add_source_options, source_options
 
 # The released models' length and vocabulary, for counting truncated captions without a model.
@@ -16,16 +18,13 @@ TEXT_LENGTH, VOCABULARY = 64, 32_000
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a table, a folder, shards or tfds:NAME")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.add_argument("--limit", type=int, metavar="N", help="check only the first N records")
+    parser.add_argument(
+        "--limit", type=positive, metavar="N", help="check only the first N records"
+    )
     parser.add_argument("--model", help="count truncated captions with this model's tokenizer")
     parser.add_argument("--sheet", metavar="FILE.html", help="write a contact sheet of a sample")
     add_source_options(parser)
     args = parser.parse_args(argv)
-    if args.limit is not None and args.limit < 1:
-        parser.error("--limit must be at least 1")
-
-    from rich.console import Console
-    from rich.progress import track
 
     from siglip_jax.data import contact_sheet
     from siglip_jax.data.batches import require_usable_pair
@@ -44,19 +43,19 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         tokenizer = read_spec(args.model).tokenizer
     else:
         tokenizer = train_tokenizer(sample_texts(source, 20_000), VOCABULARY, TEXT_LENGTH)
-    console = Console(stderr=True)
-    records = track(
-        itertools.islice(source.records(), args.limit),
-        "Checking",
-        total=min(filter(None, (source.size, args.limit)), default=None),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    findings = check_records(records, source.class_names, tokenizer)
-    print(
-        json.dumps(findings.summary, indent=2) if args.json else "\n".join(_lines(findings.summary))
-    )
+    total = min(filter(None, (source.size, args.limit)), default=None)
+    with progress_bar("Checking", total) as advance:
+        records = itertools.islice(source.records(), args.limit)
+        findings = check_records(records, source.class_names, tokenizer, advance)
+    if args.json:
+        print(json.dumps(findings.summary, indent=2))
+    else:
+        encoding = sys.stdout.encoding  # which may lack a caption's letters
+        print(
+            "\n".join(_lines(findings.summary))
+            .encode(encoding, "backslashreplace")
+            .decode(encoding)
+        )
     if args.sheet:
         tiles = ((record.read(), [*record.texts[:5], record.name]) for record in findings.sample)
         contact_sheet.write_contact_sheet(args.sheet, args.source, tiles)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from siglip_jax.data.batches import batch_records
@@ -24,7 +24,10 @@ class Findings:
 
 
 def check_records(
-    records: Iterable[Record], class_names: tuple[str, ...] | None, tokenizer: Tokenizer
+    records: Iterable[Record],
+    class_names: tuple[str, ...] | None,
+    tokenizer: Tokenizer,
+    advance: Callable[[int], None],
 ) -> Findings:
     """Decodes every picture. A class record counts as one pair, with its first template."""
     skipped, pictures = SkipLog(), set[int]()
@@ -33,6 +36,7 @@ def check_records(
     sample: list[Record] = []
     rng, usable = random.Random(0), 0
     for batch in batch_records(records, ImageSpec(1), 256, skipped):
+        advance(len(batch.records))
         pictures.update(batch.image_ids.tolist())
         for record in batch.records:
             texts = record.texts[:1] if class_names else record.texts

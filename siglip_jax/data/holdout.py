@@ -48,6 +48,7 @@ class Rows(IndexedSource):
         super().__init__(whole.name, whole.options)
         self.whole, self.rows = whole, rows
         self.size, self.class_names = len(rows), whole.class_names
+        self.text_sample = whole.text_sample
 
     def take(self, indices: Sequence[int]) -> list[Record]:
         return self.whole.take(self.rows[list(indices)].tolist())

@@ -13,6 +13,7 @@ class Mixture(Source):
         super().__init__(" + ".join(part.name for part in parts), parts[0].options)
         self.parts, self.weights = parts, weights
         self.withheld = frozenset().union(*(part.withheld for part in parts))
+        self.text_sample = min(part.text_sample for part in parts) * len(parts)
         if all(part.size is not None for part in parts):
             self.size = sum(part.size or 0 for part in parts)
         if len({part.class_names for part in parts}) == 1:

@@ -14,6 +14,9 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.images import BadImage, read_image_file
 from siglip_jax.errors import UserError
 
+# Encoded, at a path, drawn on demand, or the reason that there is none.
+Picture = bytes | str | Callable[[], bytes] | BadImage
+
 
 @dataclasses.dataclass(slots=True)
 class Record:
@@ -21,7 +24,7 @@ class Record:
 
     name: str  # a path, or a shard and a key
     index: int  # sorts the records of a source into source order
-    image: bytes | str | Callable[[], bytes] | BadImage  # a str is a path
+    image: Picture
     texts: tuple[str, ...]  # with a label: the class name in each template
     label: int | None = None
     why_no_text: str = "empty caption"
@@ -49,6 +52,8 @@ class Source(abc.ABC):
     size: int | None = None  # records, if known without reading them
     class_names: tuple[str, ...] | None = None
     test_split: str | None = None  # the SOURCE of its own evaluation split
+    # The most records worth reading for their captions alone: most bring their picture along.
+    text_sample = 20_000
     withheld: frozenset[int] = frozenset()  # ids of pictures that training must not see
 
     def __init__(self, name: str, options: SourceOptions):
@@ -85,9 +90,7 @@ class Source(abc.ABC):
         self.class_names = tuple(names)
         self._prompts = [tuple(t.replace("{}", name) for t in self.templates) for name in names]
 
-    def class_record(
-        self, name: str, index: int, image: bytes | str | BadImage, label: int | None
-    ) -> Record:
+    def class_record(self, name: str, index: int, image: Picture, label: int | None) -> Record:
         if label is None or not 0 <= label < len(self._prompts):
             return Record(name, index, image, (), why_no_text="no label, or an unknown one")
         return Record(name, index, image, self._prompts[label], label)

@@ -18,8 +18,6 @@ from siglip_jax.errors import UserError
 __all__ = ["Record", "Source", "fingerprint", "open_source", "open_splits", "sample_texts"]
 
 DEFAULT_OPTIONS = SourceOptions()
-# Each record of a stream brings its picture along, so a large sample of one is slow to read.
-STREAM_SAMPLE = 20_000
 
 
 def open_source(spec: str, options: SourceOptions = DEFAULT_OPTIONS) -> Source:
@@ -57,12 +55,12 @@ def open_splits(config: DataConfig) -> tuple[Source, Source | None]:
 
 def sample_texts(train: Source, limit: int) -> Iterator[str]:
     """Up to `limit` captions, the same on every host."""
-    records = train.sample(min(limit, STREAM_SAMPLE) if train.size is None else limit)
+    records = train.sample(min(limit, train.text_sample))
     return itertools.islice((text for record in records for text in record.texts), limit)
 
 
 def fingerprint(train: Source) -> str:
-    """Changes when the pairs do. It reads no picture, and only samples those in shards."""
+    """Changes when the pairs do. It covers whole tables and a sample of shards, but no picture."""
     digest = xxhash.xxh3_128()
     for piece in train.signature():
         digest.update(piece)

@@ -104,9 +104,9 @@ def test_an_ambiguous_table_is_an_error_that_names_the_fix(tmp_path, content, me
         table(tmp_path, content)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_options_settle_columns_and_encoding(tmp_path, encoding):
-    content = "Bild,title,Légende\na.jpg,x,café\n".encode(encoding)
+@pytest.mark.parametrize(("encoding", "delimiter"), [("cp1252", ";"), ("utf-16", "\t")])
+def test_options_settle_columns_and_encoding(tmp_path, encoding, delimiter):
+    content = "Bild,title,Légende\r\na.jpg,x,café\r\n".replace(",", delimiter).encode(encoding)
     options = {"image_column": "bild", "text_column": "Légende", "encoding": encoding}
     assert rows(tmp_path, content, **options) == [("a.jpg", "café")]
 
@@ -114,6 +114,19 @@ def test_options_settle_columns_and_encoding(tmp_path, encoding):
 def test_json_lines_with_bom_blank_lines_and_missing_keys(tmp_path):
     content = '\ufeff{"image": "a.jpg"}\r\n\r\n{"n": 1, "caption": "007", "image": "b.jpg"}'
     assert rows(tmp_path, content, "pairs.jsonl") == [("a.jpg",), ("b.jpg", "007")]
+
+
+def test_lists_of_captions_with_gaps(tmp_path):
+    content = "".join(
+        f'{{"image": "a", "text": {cell}}}\n' for cell in ('["x", null, "ÿ"]', "null")
+    )
+    assert rows(tmp_path, content, "pairs.jsonl") == [("a", "x", "ÿ"), ("a",)]
+
+
+@pytest.mark.parametrize("sound", [1, 300])
+def test_a_broken_json_line_is_named(tmp_path, sound):
+    with pytest.raises(UserError, match=f"line {sound + 1} is not a JSON object"):
+        table(tmp_path, '{"image": "a", "text": "b"}\n' * sound + '{"image": "a",\n', "a.jsonl")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.xlsx"])

@@ -1,5 +1,6 @@
 """CSV and TSV as people save them. Every cell stays text."""
 
+import collections
 import csv
 import io
 import re
@@ -31,30 +32,34 @@ class Layout(NamedTuple):
     quoted: bool = True
 
 
-def read_delimited(path: str, options: SourceOptions) -> tuple[pa.Table, Columns]:
-    """The image and text columns, in that order."""
-    try:
-        return _read(path, options, quoted=True)
-    except StrayQuote:
-        # Spreadsheets quote the cells of a TSV; in one that a script wrote, quotes are text.
-        return _read(path, options, quoted=False)
-
-
-def _read(path: str, options: SourceOptions, quoted: bool) -> tuple[pa.Table, Columns]:
+def read_delimited(path: str, options: SourceOptions) -> Iterator[tuple[pa.Table, Columns]]:
+    """The image and text columns, in at least one chunk."""
     with open_text(path, options.encoding) as file:
         layout, columns = _find_header(file, path, options)
-        layout = layout._replace(quoted=quoted or layout.delimiter != "\t")
+        if layout.delimiter == "\t":
+            layout = layout._replace(quoted=_is_quoted(file, path, layout))
         wanted = [layout.header.index(name) for name in (columns.image, columns.text)]
         schema = pa.schema({str(column): pa.string() for column in wanted})
-        tables = [schema.empty_table()]
+        yield schema.empty_table(), columns
         for line, block in _blocks(file, path, layout):
             table = _parse_regular(block, layout, schema)
             if table is None:
                 rows = _irregular_rows(block, layout, path, line)
                 cells = [{str(column): row[column] for column in wanted} for row in rows]
                 table = pa.Table.from_pylist(cells, schema)
-            tables.append(table)
-    return pa.concat_tables(tables), columns
+            yield table, columns
+
+
+def _is_quoted(file: IO[str], path: str, layout: Layout) -> bool:
+    """Spreadsheets quote the cells of a TSV; in one that a script wrote, quotes are text."""
+    start = file.tell()
+    try:
+        collections.deque(_blocks(file, path, layout), maxlen=0)
+    except StrayQuote:
+        return False
+    finally:
+        file.seek(start)
+    return True
 
 
 def _find_header(file: IO[str], path: str, options: SourceOptions) -> tuple[Layout, Columns]:

@@ -23,28 +23,28 @@ def open_pictures(
     names = set(classes) - {""}
     numbered = all(map(str.isdecimal, names)) and not options.class_names  # years, say
     if any(beside) or len(names) < 2 or numbered:
-        return CaptionFiles(folder, options, _table(pictures, beside), folder)
-    return LabelledTable(folder, options, _table(pictures, classes), folder)
+        return CaptionFiles(folder, options, _chunks(pictures, beside), folder)
+    return LabelledTable(folder, options, _chunks(pictures, classes), folder)
 
 
 class CaptionFiles(Table):
     """The second column names the file that holds the caption, which is read when it is needed."""
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
-        records = super().take(indices)
-        for record in records:
-            if record.texts:
-                path = os.path.join(self.root, record.texts[0])
-                with open_text(path, self.options.encoding) as file:
-                    record.texts = clean_captions(file.read())
-            else:
-                record.why_no_text = "no .txt file beside the image"
-        return records
+    text_sample = Source.text_sample
 
     def signature(self) -> Iterator[bytes]:
         yield from super().signature()
         yield from Source.signature(self)
 
+    def _record(self, index: int) -> Record:
+        record = super()._record(index)
+        if record.texts:
+            with open_text(os.path.join(self.root, record.texts[0]), self.options.encoding) as file:
+                record.texts = clean_captions(file.read())
+        else:
+            record.why_no_text = "no .txt file beside the image"
+        return record
 
-def _table(pictures: Sequence[str], texts: Sequence[str | None]) -> pa.Table:
-    return pa.table({"image": pictures, "text": pa.array(texts, pa.string())})
+
+def _chunks(pictures: Sequence[str], texts: Sequence[str | None]) -> list[pa.Table]:
+    return [pa.table({"image": pictures, "text": pa.array(texts, pa.string())})]

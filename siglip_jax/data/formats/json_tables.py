@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -18,33 +19,43 @@ from siglip_jax.errors import UserError
 BLOCK = 1 << 22  # characters parsed at a time
 
 
-def read_json_lines(path: str, options: SourceOptions) -> tuple[pa.Table, Columns]:
-    """The image and text columns. Their names and types are those of the first rows."""
+def read_json_lines(path: str, options: SourceOptions) -> Iterator[tuple[pa.Table, Columns]]:
+    """The image and text columns, in chunks. Their names and types are those of the first rows."""
     with open_text(path, options.encoding) as file:
-        block = file.read(BLOCK) + file.readline()
+        block, line = file.read(BLOCK) + file.readline(), 1
+        first, columns = table_of_rows(_rows(block.split("\n", 100)[:100], path, 1), path, options)
+        while block:
+            try:
+                if block.strip():
+                    yield as_text(_parse(block.encode(), first.schema), path), columns
+            except pa.ArrowInvalid as error:
+                _rows(block.split("\n"), path, line)  # names the line, if the fault is its syntax
+                raise UserError(f"{path}: rows must have the first ones' types: {error}") from None
+            block, line = file.read(BLOCK) + file.readline(), line + block.count("\n")
+
+
+def _parse(block: bytes, schema: pa.Schema) -> pa.Table:
+    """Without a schema, Arrow would read a caption such as "1984-01-01" as a date."""
+    return pyarrow.json.read_json(
+        pa.BufferReader(block),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block)),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+    )
+
+
+def _rows(lines: list[str], path: str, first_line: int) -> list[Any]:
+    rows = []
+    for number, line in enumerate(lines, first_line):
         try:
-            first_rows = [json.loads(line) for line in block.split("\n", 100)[:100] if line.strip()]
-            first, columns = table_of_rows(first_rows, path, options)
-            # Without a schema, Arrow would read a caption such as "1984-01-01" as a date.
-            parsing = pyarrow.json.ParseOptions(
-                explicit_schema=first.schema, unexpected_field_behavior="ignore"
-            )
-            tables = [first.schema.empty_table()]
-            while block:
-                if encoded := block.strip().encode():
-                    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(encoded))
-                    tables.append(
-                        pyarrow.json.read_json(pa.BufferReader(encoded), reading, parsing)
-                    )
-                block = file.read(BLOCK) + file.readline()
-        except (json.JSONDecodeError, pa.ArrowInvalid) as error:
-            raise UserError(
-                f"{path}: each line must be a JSON object like the first: {error}"
-            ) from None
-    return as_text(pa.concat_tables(tables), path), columns
+            rows += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {number} is not a JSON object: {error.msg}") from None
+    return rows
 
 
 def table_of_rows(rows: list[Any], path: str, options: SourceOptions) -> tuple[pa.Table, Columns]:
+    if not rows:
+        raise UserError(f"{path} is empty")
     if not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path}: each row must be a JSON object with an image and a caption")
     columns = find_columns(list({key: 0 for row in rows for key in row}), options, path)
@@ -80,7 +91,7 @@ def open_annotations(path: str, content: Any, split: str | None, options: Source
             f"{path} is neither a COCO caption file, a Karpathy split file nor a list of rows "
             f"({type(error).__name__}: {error})"
         ) from None
-    source = Table(path, options, table, _image_folder(path, files[:20]))
+    source = Table(path, options, [table], _image_folder(path, files[:20]))
     source.test_split = test_split
     return source
 

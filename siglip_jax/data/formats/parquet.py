@@ -58,16 +58,11 @@ def holds_pictures(path: str, options: SourceOptions) -> bool:
     raise UserError(f"{path} has no rows")
 
 
-def read_parquet(path: str, options: SourceOptions) -> tuple[pa.Table, Columns]:
-    """The path and text columns."""
+def read_parquet(path: str, options: SourceOptions) -> Iterator[tuple[pa.Table, Columns]]:
+    """The path and text columns, in chunks."""
     columns, _ = _columns(path, options)
-    tables = [
-        as_text(pa.table([_field(batch[0], "path"), batch[1]], columns[:2]), path)
-        for batch in _batches(path, columns[:2], rows=65536)
-    ]
-    if not tables:
-        raise UserError(f"{path} has no rows")
-    return pa.concat_tables(tables), columns
+    for batch in _batches(path, columns[:2], rows=65536):
+        yield as_text(pa.table([_field(batch[0], "path"), batch[1]], columns[:2]), path), columns
 
 
 def stored_class_names(path: str, columns: Columns) -> list[str] | None:

@@ -1,7 +1,8 @@
 """Open one or several tables of one format as one source."""
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,7 +29,9 @@ def open_tables(
     kind = suffix(paths[0])
     if kind == "parquet" and parquet.holds_pictures(paths[0], options):
         return parquet.ParquetShards(name, options, paths)
-    parts: list[tuple[pa.Table, Columns]] = []
+    root, read = common_folder(paths), READERS.get(kind, read_delimited)
+    chunks: Iterator[tuple[str, pa.Table, Columns]]
+    chunks = ((path, *chunk) for path in paths for chunk in read(path, options))
     if kind == "json":
         if len(paths) > 1:
             raise UserError(f"{name} matches {len(paths)} JSON files: name one")
@@ -36,21 +39,21 @@ def open_tables(
         if split or not isinstance(content, list):
             return json_tables.open_annotations(paths[0], content, split, options)
         rows, columns = json_tables.table_of_rows(content, name, options)
-        parts.append((as_text(rows, name), columns))
-    else:
-        parts += [READERS.get(kind, read_delimited)(path, options) for path in paths]
-    first, columns = parts[0]
-    root = common_folder(paths)
-    tables = []
-    for path, (table, its_columns) in zip(paths, parts, strict=True):
-        if (its_columns.labelled, table.schema.types) != (columns.labelled, first.schema.types):
-            raise UserError(f"{path} and {paths[0]} have different kinds of columns")
-        below = "" if options.image_root else os.path.dirname(path).removeprefix(root).lstrip("/")
-        tables.append(pa.table([_under(below, table[0]), table[1]], ["image", "text"]))
+        chunks = iter([(paths[0], as_text(rows, name), columns)])
+    first = next(chunks)
+    columns = first[2]
+
+    def tables() -> Iterator[pa.Table]:
+        for path, table, its_columns in itertools.chain([first], chunks):
+            if its_columns.labelled != columns.labelled:
+                raise UserError(f"of {paths[0]} and {path}, one has captions and one has labels")
+            below = "" if options.image_root else os.path.dirname(path).removeprefix(root)
+            yield pa.table([_under(below.lstrip("/"), table[0]), table[1]], ["image", "text"])
+
     if not columns.labelled:
-        return Table(name, options, pa.concat_tables(tables), root)
+        return Table(name, options, tables(), root)
     names = parquet.stored_class_names(paths[0], columns) if kind == "parquet" else None
-    return LabelledTable(name, options, pa.concat_tables(tables), root, names)
+    return LabelledTable(name, options, tables(), root, names)
 
 
 def _under(folder: str, paths: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,51 +1,48 @@
-"""Tables of image paths with captions or labels, held in Arrow's compact columns."""
+"""Tables of image paths with captions or labels. Opening one runs no Python for each row."""
 
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats.files import absolute
+from siglip_jax.data.formats.row_file import RowFile
 from siglip_jax.data.images import BadImage
 from siglip_jax.data.records import IndexedSource, Record, clean_captions
 from siglip_jax.errors import UserError
 
 
 class Table(IndexedSource):
-    """`table` has two columns: paths, relative to `root`, and captions (or lists of them)."""
+    """Each chunk has two columns: paths, relative to `root`, and captions (or lists of them)."""
 
-    def __init__(self, name: str, options: SourceOptions, table: pa.Table, root: str):
+    text_sample = sys.maxsize
+
+    def __init__(self, name: str, options: SourceOptions, chunks: Iterable[pa.Table], root: str):
         super().__init__(name, options)
         self.root = absolute(options.image_root) if options.image_root else root
-        batches = [_without_blank_rows(batch) for batch in table.to_batches()]
-        self.paths, self.texts = pa.Table.from_batches(batches, table.schema).columns
-        self.size = len(self.paths)
+        self.rows = RowFile(self._batches(chunks))
+        self.size = len(self.rows)
 
     def take(self, indices: Sequence[int]) -> list[Record]:
-        return [
-            Record(name, index, image, clean_captions(self.texts[index].as_py()))
-            for index in indices
-            for name, image in [self.picture(index)]
-        ]
-
-    def picture(self, index: int) -> tuple[str, str | BadImage]:
-        """The name of a row's picture, and where it is."""
-        path = (self.paths[index].as_py() or "").strip().replace("\\", "/")
-        if not path:
-            return f"{self.name}, pair {index + 1}", BadImage("no image path")
-        path = path if "://" in path else os.path.join(self.root, path.removeprefix("./"))
-        return path, path
+        return [self._record(index) for index in indices]
 
     def signature(self) -> Iterator[bytes]:
-        for column in (self.paths, self.texts):
-            for chunk in column.chunks:
-                if pa.types.is_list(chunk.type):
-                    chunk = pc.binary_join(chunk, "\n")
-                lines = pc.binary_join_element_wise(chunk.fill_null(""), "", "\0")
-                if len(lines):
-                    yield lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()].to_pybytes()
+        yield self.rows.digest
+
+    def _batches(self, chunks: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+        return (_without_blank_rows(batch) for chunk in chunks for batch in chunk.to_batches())
+
+    def _record(self, index: int) -> Record:
+        path, *texts = self.rows[index]
+        path, captions = path.strip().replace("\\", "/"), clean_captions(texts)
+        if not path:
+            name = f"{self.name}, pair {index + 1}"
+            return Record(name, index, BadImage("no image path"), captions)
+        path = path if "://" in path else os.path.join(self.root, path.removeprefix("./"))
+        return Record(path, index, path, captions)
 
 
 class LabelledTable(Table):
@@ -55,16 +52,13 @@ class LabelledTable(Table):
         self,
         name: str,
         options: SourceOptions,
-        table: pa.Table,
+        chunks: Iterable[pa.Table],
         root: str,
         names: Sequence[str] | None = None,
     ):
-        super().__init__(name, options, table, root)
-        if pa.types.is_list(self.texts.type):
-            raise UserError(
-                f"{name} has lists of labels: set label_column to one with single labels"
-            )
-        cells = pc.utf8_trim_whitespace(self.texts)
+        self._cells: list[pa.Array] = []
+        super().__init__(name, options, chunks, root)
+        cells, self._cells = pa.chunked_array(self._cells, pa.string()), []
         found = sorted(filter(None, pc.unique(cells).to_pylist()))
         if all(value.removeprefix("-").isdecimal() for value in found):
             self.name_classes(names)
@@ -73,16 +67,20 @@ class LabelledTable(Table):
             self.name_classes(found)
         self.labels = pc.index_in(cells, pa.array(found)).fill_null(-1).to_numpy()
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
-        return [
-            self.class_record(name, index, image, int(self.labels[index]))
-            for index in indices
-            for name, image in [self.picture(index)]
-        ]
-
     def signature(self) -> Iterator[bytes]:
         yield from super().signature()
         yield repr((self.class_names, self.templates)).encode()
+
+    def _batches(self, chunks: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+        for batch in super()._batches(chunks):
+            if pa.types.is_list(batch[1].type):
+                raise UserError(f"{self.name} has lists of labels: set label_column to single ones")
+            self._cells.append(pc.utf8_trim_whitespace(batch[1]))
+            yield batch
+
+    def _record(self, index: int) -> Record:
+        row = super()._record(index)
+        return self.class_record(row.name, index, row.image, int(self.labels[index]))
 
 
 def as_text(table: pa.Table, source: str) -> pa.Table:

@@ -1,0 +1,51 @@
+"""Random access to the rows of a table of any size, at eight bytes of memory for each."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+SEPARATOR = b"\xff"  # never occurs in UTF-8
+
+
+class RowFile:
+    """Keeps the rows in a nameless temporary file, which the system caches as it sees fit.
+
+    Each batch has a column of paths, and one of strings or of lists of strings.
+    """
+
+    def __init__(self, batches: Iterable[pa.RecordBatch]):
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        lengths, digest = [np.zeros(1, np.int32)], xxhash.xxh3_128()
+        for batch in filter(len, batches):
+            rows = pc.binary_join_element_wise(*map(_as_bytes, batch.columns), b"", SEPARATOR)
+            lengths.append(pc.binary_length(rows).to_numpy())
+            content = memoryview(rows.buffers()[2])[: lengths[-1].sum()]
+            self.file.write(content)
+            digest.update(content)
+        self.file.flush()
+        self.starts = np.concatenate(lengths, dtype=np.int64)
+        self.starts.cumsum(out=self.starts)
+        self.digest = digest.digest()
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, index: int) -> list[str]:
+        """The path, then the texts."""
+        start, end = self.starts[index : index + 2].tolist()
+        row = os.pread(self.file.fileno(), end - start, start)
+        return [cell.decode(errors="replace") for cell in row.split(SEPARATOR)[:-1]]
+
+
+def _as_bytes(column: pa.Array) -> pa.Array:
+    if pa.types.is_list(column.type):
+        lists = pa.ListArray.from_arrays(column.offsets, _as_bytes(column.values))
+        return pc.binary_join(lists, SEPARATOR)
+    return column.fill_null("").cast(pa.binary())
