@@ -61,7 +61,9 @@ def _gemma(path: epath.Path, text: TextTowerConfig) -> tokenizers.Tokenizer:
 
 def _unigram(path: epath.Path, text: TextTowerConfig) -> tokenizers.Tokenizer:
     pieces, character_map = _from_json(path) if path.suffix == ".json" else _from_proto(path)
-    pieces = pieces[: text.vocab_size]  # T5's files end in sentinels that the model lacks
+    # T5's files end in sentinels that the model lacks. The scores are float32, so rounding loses
+    # nothing, and without it `tokenizers` reads its own JSON back one bit off.
+    pieces = [(name, round(score, 9)) for name, score in pieces[: text.vocab_size]]
     names = [name for name, _ in pieces]
     model = tokenizers.models.Unigram(pieces, names.index("<unk>"), byte_fallback="<0x00>" in names)
     backend = tokenizers.Tokenizer(model)
@@ -81,9 +83,9 @@ def _unigram(path: epath.Path, text: TextTowerConfig) -> tokenizers.Tokenizer:
 
 
 def _from_proto(path: epath.Path) -> tuple[list[tuple[str, float]], bytes]:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece import sentencepiece_model_pb2 as schema
 
-    model = ModelProto.FromString(path.read_bytes())
+    model = schema.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     pieces = [(piece.piece, piece.score) for piece in model.pieces]
     return pieces, model.normalizer_spec.precompiled_charsmap
 

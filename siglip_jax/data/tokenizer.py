@@ -26,6 +26,8 @@ class Tokenizer:
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, *, strips_prompts: bool = False):
+        assert backend.truncation, "call fix_length first"
+        assert backend.padding
         backend.encode_special_tokens = True  # "</s>" in a caption is text
         self.backend = backend
         self.strips_prompts = strips_prompts
@@ -52,7 +54,10 @@ class Tokenizer:
             raise UserError("texts must be a list of strings; put a single text in a list")
         if prompts and self.strips_prompts:
             texts = [_canonical_prompt(text) for text in texts]
-        return self.backend.encode_batch_fast(list(texts))
+        try:
+            return self.backend.encode_batch_fast(list(texts))
+        except TypeError as error:
+            raise UserError("every text must be a string of valid Unicode") from error
 
 
 def _canonical_prompt(text: str) -> str:

@@ -55,7 +55,7 @@ def embed_in_batches(
 
 
 def _batch_size(tower: ImageTower | TextTower, rows: NamedSharding) -> int:
-    on_cpu = next(iter(rows.device_set)).platform == "cpu"
+    on_cpu = jax.default_backend() == "cpu"
     budget = CPU_ACTIVATIONS if on_cpu else ACCELERATOR_ACTIVATIONS
     fitting = max(1, budget // (tower.config.length * tower.config.mlp_dim))
     return rows.num_devices * min(2 ** (fitting.bit_length() - 1), MAX_ROWS_PER_DEVICE)

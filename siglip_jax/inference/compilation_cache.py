@@ -11,7 +11,7 @@ def enable_compilation_cache() -> None:
 
     For commands: the library itself never changes JAX's settings.
     """
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     jax.config.update("jax_compilation_cache_dir", str(Path(home, "siglip_jax", "xla")))

@@ -42,8 +42,8 @@ class ImageTower(nnx.Module):
     def __call__(self, pixels: jax.Array, keys: Keys = None) -> jax.Array:
         patches = self._cut(pixels)
         positions = jnp.asarray(self.positions[...])
-        if keys is not None and self.compute.patch_drop:
-            kept = jax.vmap(self._choose_patches)(fold_in(keys, PATCH_DROP))
+        if self.compute.patch_drop and (patch_keys := fold_in(keys, PATCH_DROP)) is not None:
+            kept = jax.vmap(self._choose_patches)(patch_keys)
             patches = jnp.take_along_axis(patches, kept[..., None], axis=1)
             positions = positions[kept]
         if patches.dtype == jnp.uint8:

@@ -1,5 +1,7 @@
 """The stack of pre-norm layers that both towers share."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -34,7 +36,7 @@ class Block(nnx.Module):
 
 # Under `jit`, so that unrolled layers are traced once between them.
 _run_block = jax.jit(Block.__call__)
-_RUN_BLOCK = {
+_RUN_BLOCK: dict[str, Callable[[Block, jax.Array, Keys], jax.Array]] = {
     "none": _run_block,
     "dots": jax.checkpoint(
         _run_block, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable

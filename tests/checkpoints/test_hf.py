@@ -29,7 +29,7 @@ def edit_json(path, change):
 
 def assert_same_spec(spec, expected):
     assert spec.describe() == expected.describe()
-    assert spec.tokenizer.backend.to_str() == expected.tokenizer.backend.to_str()
+    assert len({each.tokenizer.backend.to_str() for each in (spec, expected)}) == 1
     np.testing.assert_array_equal(spec.tokenizer(TEXTS), expected.tokenizer(TEXTS))
 
 

@@ -78,6 +78,12 @@ def test_a_single_input_is_not_taken_for_a_list(model):
         model.embed_images("cat.png")
 
 
+@pytest.mark.parametrize("text", [None, "caf\udce9"])
+def test_what_is_not_text_is_refused(model, text):
+    with pytest.raises(UserError, match="valid Unicode"):
+        model.embed_texts(["a cat", text])
+
+
 def test_fingerprint_follows_weights_and_preprocessing(model):
     assert Model(*small_model()).fingerprint == model.fingerprint
     assert Model(SPEC, WEIGHTS | {"bias": WEIGHTS["bias"] + 1}).fingerprint != model.fingerprint

@@ -12,8 +12,8 @@ from PIL import Image
 
 
 def answer(request):
-    # The PIL back end is the one that the checkpoints were published with.
     processor = transformers.AutoProcessor.from_pretrained(request["model"])
+    # The checkpoints were published with Pillow's resize; torchvision's rounds differently.
     processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
         request["model"], backend="pil"
     )
