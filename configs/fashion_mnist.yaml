@@ -1,6 +1,6 @@
 # Fashion-MNIST from scratch on a CPU, with class names as captions. It reads the data set through
 # TFDS; examples/prepare_fashion_mnist.py builds this folder.
-steps: 2400
+steps: 1200
 batch_size: 256
 log_every: 20
 model:

@@ -1,5 +1,5 @@
 # A small model on built-in pictures of two shapes, scored on captions that it never saw.
-steps: 600
+steps: 500
 batch_size: 128
 model:
   preset: tiny

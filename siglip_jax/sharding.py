@@ -29,12 +29,17 @@ def row_sharding(mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, P(mesh.axis_names))
 
 
+def whole_sharding(mesh: Mesh | AbstractMesh) -> NamedSharding:
+    """A copy on every device."""
+    return NamedSharding(mesh, P())
+
+
 def weight_sharding(mesh: Mesh | AbstractMesh, shape: tuple[int, ...]) -> NamedSharding:
     """A weight or an optimiser moment, split over `fsdp` along its longest divisible axis."""
     parts = mesh.shape["fsdp"]
     divisible = [axis for axis, length in enumerate(shape) if length % parts == 0]
     if parts == 1 or not divisible or np.prod(shape) < MIN_SHARDED_SIZE:
-        return NamedSharding(mesh, P())
+        return whole_sharding(mesh)
     longest = max(divisible, key=lambda axis: shape[axis])
     return NamedSharding(mesh, P(*[None] * longest, "fsdp"))
 

@@ -47,7 +47,7 @@ def read_run(folder: epath.PathLike) -> tuple[ModelSpec, Arrays]:
     handler = ocp.PyTreeCheckpointHandler()  # Used directly, it waits for no other host.
     with parsing(path):
         as_numpy = dict.fromkeys(handler.metadata(path).tree, ocp.RestoreArgs(np.ndarray))
-        weights = handler.restore(path, ocp.args.PyTreeRestore(restore_args=as_numpy))
+        weights = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     return spec, jax.device_get(merge_adapters(weights))
 
 

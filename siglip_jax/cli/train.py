@@ -39,6 +39,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     logger = logging.getLogger("siglip_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+    for name in ("absl", "asyncio"):  # Orbax logs a traceback per array before it raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         _dry_run(config) if args.dry_run else _train(config, args.workdir)
     except Exception as error:
@@ -78,9 +80,8 @@ def _train(config: Any, workdir: str) -> None:
         print(f"Stopped and saved at step {step}. The same command resumes.")
         return
     kind = "Held-out" if scores.get("held_out", True) else "Training-set (nothing was held out)"
-    print(
-        f"{kind} scores after {step} steps, on {scores['images']:,} images and {scores['captions']:,} captions:"
-    )
+    among = f"{scores['images']:,} images and {scores['captions']:,} captions"
+    print(f"{kind} scores after {step} steps, among {among}:")
     for name, score in scores.items():
         if isinstance(score, float):
             print(f"  {name:<18} {f'{before[name]:.3f} -> ' if before else ''}{score:.3f}")
@@ -91,11 +92,10 @@ def _dry_run(config: Any) -> None:
     from siglip_jax.train.dry_run import dry_run
 
     needs = dry_run(config)
-    gib = 2**30
+    resident, working = needs.resident_bytes / 2**20, needs.working_bytes / 2**20
     print(f"parameters         {needs.parameters:,} ({needs.trained_parameters:,} trained)")
     print(f"FLOPs per step     {needs.step_flops:.3g}")
     print(f"devices            {needs.devices}")
-    print(
-        f"memory per device  {(needs.resident_bytes + needs.working_bytes) / gib:.3f} GiB "
-        f"({needs.resident_bytes / gib:.3f} state and batch, {needs.working_bytes / gib:.3f} working)"
-    )
+    print(f"memory per device  {resident + working:,.0f} MiB")
+    print(f"  state and batch  {resident:,.0f} MiB")
+    print(f"  working          {working:,.0f} MiB")

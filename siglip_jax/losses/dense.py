@@ -48,7 +48,7 @@ def _against_all(pairs: Pairs, queries: Rows, candidates: Rows) -> Tile:
     candidates = pairs.completed(candidates)
     if pairs.ring.axes:
         candidates = lax.all_gather(candidates, pairs.ring.axes, tiled=True)
-    return pairs.tile(pairs.completed(queries), candidates)
+    return pairs.tiles(pairs.completed(queries))(candidates)
 
 
 def _sigmoid(pairs: Pairs) -> Array:

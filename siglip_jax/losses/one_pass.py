@@ -35,25 +35,28 @@ def sum_with_gradients(
         return Sums(
             (total, gradient.sum()),
             pairs.product("ij,jd->id", weights, tile.texts.zero_padded().astype(dtype)),
-            pairs.product("ij,id->jd", weights, tile.images.zero_padded().astype(dtype)),
+            # Transposed, since a CPU would otherwise transpose every tile of weights.
+            pairs.product("di,ij->dj", tile.image_columns.astype(dtype), weights),
         )
 
-    def along(rows: Rows, pull: Array) -> Array:
-        return pairs.row_products(rows.zero_padded(), pull)
+    def through_norm(rows: Rows, pull: Array) -> tuple[Array, Array]:
+        """Also gives Σ_i x_i·pull_i = Σ_ij gradient_ij·cosine_ij, which is ∂t."""
+        rows, split = pairs.completed(rows), pairs.split(rows)
 
-    def through_norm(rows: Rows, pull: Array) -> Array:
-        if pairs.normalize:  # Lengthening a vector changes nothing, so that component goes.
-            radial = along(rows, pull) * pairs.completed(rows).inverse_norms ** 2
-            pull = pull - radial[:, None] * rows.zero_padded()
-        return pairs.scale * pull
+        def update_tile(i: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            pull, total = carry
+            tile, window = split.take(rows, i), split.window(pull, i)
+            along = pairs.row_products(tile.zero_padded(), window)
+            if pairs.normalize:  # Lengthening a vector changes nothing, so that component goes.
+                window -= (along * tile.inverse_norms**2)[:, None] * tile.zero_padded()
+            return split.put(pull, window, i), total + along.sum()
+
+        return split.loop(update_tile, (pull, jnp.zeros_like(pairs.scale)))
 
     (total, bias), image_pull, text_pull = pairs.sum(of_tile)
-    return total, Gradients(
-        through_norm(pairs.images, image_pull),
-        through_norm(pairs.texts, text_pull),
-        along(pairs.images, image_pull).sum(),  # Σ_ij gradient_ij·cosine_ij, with no N×M work
-        bias,
-    )
+    images, scale = through_norm(pairs.images, image_pull)
+    texts, _ = through_norm(pairs.texts, text_pull)
+    return total, Gradients(pairs.scale * images, pairs.scale * texts, scale, bias)
 
 
 def differentiable(

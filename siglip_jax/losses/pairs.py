@@ -13,7 +13,7 @@ from jax import Array, lax
 from siglip_jax.losses.ring import Ring
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sums import Sums, vary, varying_axes
-from siglip_jax.losses.tiling import add_block
+from siglip_jax.losses.tiling import Split, Tiling
 
 
 class Tile(NamedTuple):
@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     valid: Array | bool  # [a, b]
     images: Rows
     texts: Rows
+    image_columns: Array  # [d, a]: the images' embeddings, transposed
 
 
 @jax.tree_util.register_dataclass
@@ -63,30 +64,40 @@ class Pairs:
             subscripts, left, right, precision=self.precision, preferred_element_type=self.dtype
         )
 
-    def tile(self, images: Rows, texts: Rows) -> Tile:
-        # The inputs are multiplied as given: rounding unit vectors to bf16 would cost accuracy.
-        products = self.product("id,jd->ij", images.zero_padded(), texts.zero_padded())
-        logits = self.scale * per_norms(products, images, texts) + self.bias
-        valid: Array | bool = True
-        if images.valid is not None:
-            valid &= images.valid[:, None]
-        if texts.valid is not None:
-            valid &= texts.valid[None, :]
-        return Tile(logits, _matches(images.ids, texts.ids) & valid, valid, images, texts)
+    def tiles(self, images: Rows) -> Callable[[Rows], Tile]:
+        """The tile of `images` against any texts."""
+        embeddings = images.zero_padded()
+        columns = embeddings.T
+
+        def tile(texts: Rows) -> Tile:
+            # The inputs are multiplied as given: rounding unit vectors to bf16 costs accuracy.
+            products = self.product("id,jd->ij", embeddings, texts.zero_padded())
+            logits = self.scale * per_norms(products, images, texts) + self.bias
+            valid: Array | bool = True
+            if images.valid is not None:
+                valid &= images.valid[:, None]
+            if texts.valid is not None:
+                valid &= texts.valid[None, :]
+            match = _matches(images.ids, texts.ids) & valid
+            return Tile(logits, match, valid, images, texts, columns)
+
+        return tile
 
     def sum(self, function: Callable[[Tile], Sums]) -> Sums:
         """Sums a function of tiles over all pairs, in one turn of the ring (see `Ring.turn`)."""
         images, texts = self.completed(self.images), self.completed(self.texts)
 
-        def of_rows(images: Rows, texts: Rows) -> Sums:
-            return function(self.tile(images, texts))
+        def of_rows(images: Rows) -> Callable[[Rows], Sums]:
+            tile = self.tiles(images)
+            return lambda texts: function(tile(texts))
 
-        def add_shard(shard: Rows, sums: Sums) -> Sums:
-            return add_block(of_rows, images, shard, sums, self.tile_size)
+        tiling = Tiling(of_rows, self.split(images), self.split(texts))
+        texts, zeros = vary((texts, tiling.zeros(images, texts)), varying_axes(self))
+        add_shard = functools.partial(tiling.add_block, images)
+        return tiling.finish(self.ring.turn(add_shard, texts, zeros))
 
-        shapes = jax.eval_shape(of_rows, images, texts)
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return self.ring.turn(add_shard, *vary((texts, zeros), varying_axes(self)))
+    def split(self, rows: Rows) -> Split:
+        return Split.of(rows.length, self.tile_size)
 
 
 def per_norms(values: Array, images: Rows, texts: Rows) -> Array:

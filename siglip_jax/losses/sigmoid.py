@@ -64,12 +64,9 @@ def sigmoid_loss(
 def losses_and_errors(tile: Tile) -> tuple[Array, Array]:
     """Per pair, softplus(−z·l) and σ(−z·l), the probability given to the wrong answer."""
     # Selecting by sign, not correcting the diagonal afterwards: that cancels badly at large t.
-    wrong = jnp.where(tile.match, -tile.logits, tile.logits)
-    mistaken = wrong >= 0
-    odds = jnp.exp(jnp.where(mistaken, -wrong, wrong))  # in [0, 1]; it serves both results
-    losses = jnp.where(mistaken, wrong, 0) + jnp.log1p(odds)
-    errors = jnp.where(mistaken, 1, odds) / (1 + odds)
-    return jnp.where(tile.valid, losses, 0), jnp.where(tile.valid, errors, 0)
+    wrong = jnp.where(tile.valid, jnp.where(tile.match, -tile.logits, tile.logits), -jnp.inf)
+    excess = jnp.maximum(wrong, 0)  # `jax.nn.softplus` has a select that a CPU does not fuse
+    return excess + jnp.log1p(jnp.exp(wrong - 2 * excess)), jax.nn.sigmoid(wrong)
 
 
 def _pair_function(tile: Tile) -> tuple[tuple[Array, GradientSums], Array]:

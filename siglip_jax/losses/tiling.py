@@ -11,7 +11,9 @@ from jax import Array, lax
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sums import Sums, add
 
-TileFunction = Callable[[Rows, Rows], Sums]
+# Given a images and then b texts, so that work on the images alone is done once for a whole strip
+# of tiles. Its sums are the tile's margins: [a] or [a, d] per image, and [b] or [d, b] per text.
+TileFunction = Callable[[Rows], Callable[[Rows], Sums]]
 
 
 def default_tile_size() -> int:
@@ -19,7 +21,7 @@ def default_tile_size() -> int:
     return 1024 if jax.default_backend() == "cpu" else 4096
 
 
-class _Split(NamedTuple):
+class Split(NamedTuple):
     """`rows` cut into `tiles` equal tiles. The last one steps back rather than overrun."""
 
     rows: int
@@ -27,46 +29,85 @@ class _Split(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, rows: int, largest: int) -> "_Split":
+    def of(cls, rows: int, largest: int) -> "Split":
         lanes = math.gcd(largest, 128)
         size = min(rows, lanes * math.ceil(rows / math.ceil(rows / largest) / lanes))
         return cls(rows, math.ceil(rows / size), size)
 
-    def start(self, index: Array) -> Array:
-        return jnp.minimum(index * self.size, self.rows - self.size)
-
-    def window(self, tree: Any, index: Array) -> Any:
-        start = self.start(index)
-        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, self.size), tree)
-
-    def take(self, rows: Rows, index: Array) -> Rows:
+    def take(self, rows: Rows, index: Any) -> Rows:
+        """A tile, in which the rows that an earlier one covered are marked invalid."""
         tile = self.window(rows, index)
         if self.rows % self.size == 0:
             return tile
-        unseen = self.start(index) + jnp.arange(self.size) >= index * self.size
+        unseen = self._start(index) + jnp.arange(self.size) >= index * self.size
         return tile._replace(valid=unseen if tile.valid is None else unseen & tile.valid)
 
-    def add_to(self, whole: Any, part: Any, index: Array) -> Any:
+    def window(self, tree: Any, index: Any) -> Any:
+        start = self._start(index)
+        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, self.size), tree)
+
+    def put(self, tree: Any, window: Any, index: Any) -> Any:
+        start = self._start(index)
         return jax.tree.map(
-            lambda leaf, new: lax.dynamic_update_slice_in_dim(leaf, new, self.start(index), 0),
-            whole,
-            add(self.window(whole, index), part),
+            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), tree, window
         )
 
+    def loop(self, step: Callable[[Any, Any], Any], carry: Any) -> Any:
+        return step(0, carry) if self.tiles == 1 else lax.fori_loop(0, self.tiles, step, carry)
 
-def add_block(function: TileFunction, images: Rows, texts: Rows, sums: Sums, size: int) -> Sums:
-    """`sums` plus `function` of every tile, of at most `size` × `size` pairs, of images × texts."""
-    down, across = _Split.of(images.length, size), _Split.of(texts.length, size)
-    if down.tiles == across.tiles == 1:
-        return add(sums, function(images, texts))
+    def _start(self, index: Any) -> Array:
+        return jnp.minimum(index * self.size, self.rows - self.size)
 
-    def add_tile(index: Array, sums: Sums) -> Sums:
-        i, j = jnp.divmod(index, across.tiles)
-        part = function(down.take(images, i), across.take(texts, j))
+
+class Tiling(NamedTuple):
+    """While a sum runs, `per_text` is a stack of tiles, each as the function gives it."""
+
+    function: TileFunction
+    down: Split
+    across: Split
+
+    def zeros(self, images: Rows, texts: Rows) -> Sums:
+        tile = jax.eval_shape(
+            lambda: self.function(self.down.take(images, 0))(self.across.take(texts, 0))
+        )
+
+        def zeros(tree: Any, shape: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Any:
+            return jax.tree.map(lambda leaf: jnp.zeros(shape(leaf.shape), leaf.dtype), tree)
+
         return Sums(
-            add(sums.total, part.total),
-            down.add_to(sums.per_image, part.per_image, i),
-            across.add_to(sums.per_text, part.per_text, j),
+            zeros(tile.total, lambda shape: shape),
+            zeros(tile.per_image, lambda shape: (self.down.rows, *shape[1:])),
+            zeros(tile.per_text, lambda shape: (self.across.tiles, *shape)),
         )
 
-    return lax.fori_loop(0, down.tiles * across.tiles, add_tile, sums)
+    def add_block(self, images: Rows, texts: Rows, sums: Sums) -> Sums:
+        """`sums` plus the function of every tile of images × texts."""
+
+        def add_strip(i: Any, sums: Sums) -> Sums:
+            against = self.function(self.down.take(images, i))
+
+            def add_tile(j: Any, strip: Sums) -> Sums:
+                def store(stack: Array, tile: Array) -> Array:
+                    return lax.dynamic_update_index_in_dim(stack, tile, j, 0)
+
+                stack = strip.per_text
+                tile = strip._replace(per_text=jax.tree.map(lambda leaf: leaf[j], stack))
+                tile = add(tile, against(self.across.take(texts, j)))
+                return tile._replace(per_text=jax.tree.map(store, stack, tile.per_text))
+
+            strip = sums._replace(per_image=self.down.window(sums.per_image, i))
+            strip = self.across.loop(add_tile, strip)
+            return strip._replace(per_image=self.down.put(sums.per_image, strip.per_image, i))
+
+        return self.down.loop(add_strip, sums)
+
+    def finish(self, sums: Sums) -> Sums:
+        """With `per_text` as [M] or [M, d]."""
+        rows, tiles, size = self.across
+
+        def unstack(stack: Array) -> Array:
+            stack = jnp.moveaxis(stack, -1, 1)
+            whole, overlap = lax.collapse(stack, 0, 2), tiles * size - rows
+            return jnp.concatenate([whole[:-size], stack[-1, overlap:]]) if overlap else whole
+
+        return sums._replace(per_text=jax.tree.map(unstack, sums.per_text))

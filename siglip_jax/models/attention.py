@@ -42,8 +42,8 @@ class Attention(nnx.Module):
         and the value's is applied after the weighted mean, Σ p(xV) = (Σ px)V.
         """
         examples, _, width = x.shape
-        key_kernel = self._split_heads(self.key.kernel[...].astype(x.dtype))
-        value_kernel = self._split_heads(self.value.kernel[...].astype(x.dtype))
+        key_kernel = self._split_heads(self.key.matrix(x.dtype))
+        value_kernel = self._split_heads(self.value.matrix(x.dtype))
         query = self._split_heads(self.query(probe))
         folded = _product("nhd,whd->nhw", query * query.shape[-1] ** -0.5, key_kernel)
         folded = jnp.broadcast_to(folded, (examples, self.heads, width))

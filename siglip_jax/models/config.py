@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from siglip_jax.errors import UserError
 
@@ -80,6 +81,8 @@ class Compute:
         unroll: Compile each layer separately instead of scanning over one. That takes longer,
             but spares the CPU a copy of every layer's weights and activations.
         fused_attention: Use cuDNN's attention where the GPU, dtype and head size allow it.
+        layer_sharding: Where a layer's weights are brought while it runs. Under FSDP, that is
+            whole on every device.
     """
 
     dtype: str = "float32"
@@ -88,6 +91,7 @@ class Compute:
     patch_drop: float = 0.0
     unroll: bool = False
     fused_attention: bool = True
+    layer_sharding: Any = None
 
     def __post_init__(self) -> None:
         for name, choices in (("dtype", DTYPES), ("remat", REMAT_POLICIES)):

@@ -1,5 +1,7 @@
 """The small layers. Each is made from its own weights, and computes in its input's dtype."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -35,15 +37,28 @@ def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
     return jnp.where(kept, x / (1 - rate), 0)
 
 
+def _times(rows: jax.Array, matrix: nnx.Param) -> jax.Array:
+    return jnp.dot(rows, matrix[...].astype(rows.dtype), precision=precision_for(rows))
+
+
 class Linear(nnx.Module):
     def __init__(self, weights: Weights):
         self.kernel = nnx.Param(weights["kernel"])
         self.bias = nnx.Param(weights["bias"])
+        self.adapter = nnx.List(nnx.Param(a) for _, a in sorted(under("kernel", weights).items()))
+
+    def matrix(self, dtype: jnp.dtype) -> jax.Array:
+        """The kernel, with its adapter if it has one."""
+        if not self.adapter:
+            return self.kernel[...].astype(dtype)
+        return (self.kernel[...] + _times(self.adapter[0][...], self.adapter[1])).astype(dtype)
 
     def __call__(self, x: jax.Array, *, add_bias: bool = True) -> jax.Array:
         # As one 2-D product, whose gradients need no transposed copies of the activations.
         rows = x.reshape(-1, x.shape[-1])
-        y = jnp.dot(rows, self.kernel[...].astype(x.dtype), precision=precision_for(x))
+        y = _times(rows, self.kernel)
+        if self.adapter:  # Kept apart from the kernel, so that the kernel needs no gradient.
+            y += functools.reduce(_times, self.adapter, rows)
         if add_bias:
             y += self.bias[...].astype(x.dtype)
         return y.reshape(*x.shape[:-1], y.shape[-1])

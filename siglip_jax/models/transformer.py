@@ -19,14 +19,21 @@ class Block(nnx.Module):
         self.mlp_norm = LayerNorm(under("mlp_norm", weights))
         self.mlp = Mlp(under("mlp", weights))
         self.rate = compute.dropout
+        self.sharding = compute.layer_sharding
 
     def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
-        return self._add_branches(x, self.attention(self.attention_norm(x)), keys)
+        block = self._gathered()
+        return block._add_branches(x, block.attention(block.attention_norm(x)), keys)
 
     def last_position(self, x: jax.Array, keys: Keys) -> jax.Array:
         """`self(x)[:, -1]`, without the work for the other positions."""
-        normed = self.attention_norm(x)
-        return self._add_branches(x[:, -1], self.attention.pool(normed[:, -1], normed), keys)
+        block = self._gathered()
+        normed = block.attention_norm(x)
+        return block._add_branches(x[:, -1], block.attention.pool(normed[:, -1], normed), keys)
+
+    def _gathered(self) -> "Block":
+        """Left to itself, XLA would split the activations to suit sharded weights."""
+        return jax.lax.with_sharding_constraint(self, self.sharding) if self.sharding else self
 
     def _add_branches(self, x: jax.Array, attended: jax.Array, keys: Keys) -> jax.Array:
         x += dropout(attended, self.rate, fold_in(keys, 0))

@@ -16,6 +16,8 @@ from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import TrainState, place
 from siglip_jax.train.step import step_key
 
+ROOT_OFFSET = 5e-4
+
 
 class BiasControl:
     def __init__(self, plan: Plan):
@@ -49,7 +51,9 @@ class BiasControl:
         if config.loss.bias == "prior":
             return prior
         bias = float(self._calibrate(state, batch))
-        return bias if math.isfinite(bias) else prior  # a batch of one class has no root
+        # Exactly at the root the gradient is rounding noise. Adam would turn that into a whole
+        # step, in a direction that depends on the number of devices.
+        return bias - ROOT_OFFSET if math.isfinite(bias) else prior
 
     def _prior(self, batch: Batch, size: int) -> float:
         """The prior for batches of `size` in which pairs repeat as often as they do in `batch`."""
@@ -63,7 +67,7 @@ class BiasControl:
 
 
 def _calibrated(plan: Plan, state: TrainState, batch: Batch) -> Array:
-    images, texts = embed(plan, state.weights, batch, step_key(plan, state))
+    images, texts = embed(plan, state.weights, batch, step_key(state))
     scale = jnp.exp(state.weights["log_scale"])
     return calibrate_bias(images, texts, scale, **pairing(plan, batch))
 

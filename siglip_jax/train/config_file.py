@@ -32,11 +32,8 @@ KEY_TYPES = _key_types(TrainConfig)
 
 def load_config(name: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
     """A YAML file or a shipped config, with `overrides`: dotted keys, to values or to text."""
-    settings = read_settings(name) | {
-        key: _from_command_line(key, value) for key, value in (overrides or {}).items()
-    }
-    if overrides and "epochs" in overrides and "steps" not in overrides:
-        settings["steps"] = None
+    changes = {key: _from_command_line(key, value) for key, value in (overrides or {}).items()}
+    settings = _overlay(read_settings(name), changes)
     return _build(TrainConfig, {key: _decode(key, value) for key, value in settings.items()})
 
 
@@ -55,7 +52,8 @@ def read_settings(name: epath.PathLike, extended_by: tuple[epath.Path, ...] = ()
     if not isinstance(document, dict):
         raise UserError(f"{path} must hold `key: value` lines")
     base = document.pop("extends", None)
-    return (read_settings(str(base), (*extended_by, path)) if base else {}) | flatten(document)
+    inherited = read_settings(str(base), (*extended_by, path)) if base else {}
+    return _overlay(inherited, flatten(document))
 
 
 def to_yaml(config: TrainConfig) -> str:
@@ -72,6 +70,11 @@ def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
         elif value or not is_section:
             settings[key] = value
     return settings
+
+
+def _overlay(base: Settings, changes: Settings) -> Settings:
+    length_by_epochs = {"steps": None} if changes.get("epochs") else {}
+    return base | length_by_epochs | changes
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:
@@ -108,6 +111,9 @@ def _decode(key: str, value: Any) -> Any:
 
 
 def _nearest(key: str) -> str:
+    if within := [known for known in KEY_TYPES if known.startswith(f"{key}.")]:
+        return "data.source" if key == "data" else within[0]
+
     def likeness(known: str) -> float:
         whole = difflib.SequenceMatcher(None, key, known).ratio()
         last = difflib.SequenceMatcher(None, key.split(".")[-1], known.split(".")[-1]).ratio()

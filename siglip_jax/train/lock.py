@@ -17,7 +17,7 @@ RENEWAL_SECONDS = 10.0
 
 @contextlib.contextmanager
 def sole_writer(folder: epath.Path) -> Iterator[Callable[[], None]]:
-    """Refuses a folder that is in use. Gives a check, to call before writing, that it is still ours."""
+    """Refuses a folder that is in use. Gives a check, for before writing, that it is still ours."""
     folder.mkdir(parents=True, exist_ok=True)
     with (_lease if is_remote(folder) else _file_lock)(folder) as check:
         yield check

@@ -58,7 +58,7 @@ def _line(row: Row) -> bytes:
 
 
 def _event(**fields: Any) -> bytes:
-    """A TFRecord. tensorboardX's own writer blocks for ever once a full disk has ended its thread."""
+    """A TFRecord. tensorboardX's own writer would block for ever after a full disk."""
     event = Event(wall_time=time.time(), **fields).SerializeToString()
     parts = struct.pack("<Q", len(event)), event
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

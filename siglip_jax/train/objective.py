@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from siglip_jax.losses import sigmoid_loss, softmax_loss
-from siglip_jax.models.lora import merge_adapters
 from siglip_jax.models.weights import Weights, build
 from siglip_jax.sharding import row_sharding
 from siglip_jax.train.plan import Plan
@@ -43,7 +42,10 @@ def abstract_batch(plan: Plan) -> Batch:
 
 
 def embed(plan: Plan, weights: Weights, batch: Batch, key: Array) -> tuple[Array, Array]:
-    model = build(plan.model, merge_adapters(weights), plan.compute)
+    if whole := plan.compute.layer_sharding:  # Layers are gathered one at a time, as they run.
+        rest = {name: array for name, array in weights.items() if "/layers/" not in name}
+        weights = weights | lax.with_sharding_constraint(rest, whole)
+    model = build(plan.model, weights, plan.compute)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch.index)
     texts = _in_pieces(plan, lambda x, keys: model.encode_text(x, keys=keys), batch.tokens, keys)
     if plan.cached_images:

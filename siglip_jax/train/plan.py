@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import Compute, ModelConfig
+from siglip_jax.sharding import whole_sharding
 from siglip_jax.train.config import TrainConfig
 from siglip_jax.train.optimizer import make_optimizer
 
@@ -49,6 +50,7 @@ class Plan:
             unroll=chosen.unroll,
             dropout=self.config.dropout,
             patch_drop=self.config.patch_drop,
+            layer_sharding=whole_sharding(self.mesh) if chosen.fsdp > 1 else None,
         )
 
     @functools.cached_property

@@ -3,14 +3,13 @@
 import dataclasses
 
 import jax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.sources import Source
 from siglip_jax.evaluation.evaluate import Evaluation, evaluate
 from siglip_jax.inference import Model
 from siglip_jax.models.lora import merge_adapters
+from siglip_jax.sharding import whole_sharding
 from siglip_jax.train.loop import Run
 from siglip_jax.train.plan import Plan
 
@@ -28,7 +27,7 @@ class Scorer:
 
     def model(self, run: Run) -> Model:
         """This host's own copy, in fp32, as `siglip_jax.load` would give it."""
-        whole = NamedSharding(self.plan.mesh, P())
+        whole = whole_sharding(self.plan.mesh)
         weights = jax.jit(merge_adapters, out_shardings=whole)(run.state.weights)
         return Model(self.spec, jax.device_get(weights))
 

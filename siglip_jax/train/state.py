@@ -14,9 +14,6 @@ from siglip_jax.models.weights import Weights, init_weights, weight_shapes
 from siglip_jax.sharding import weight_sharding
 from siglip_jax.train.plan import Plan
 
-# What each use of the run's seed folds into it.
-INIT_KEY, ADAPTER_KEY, STEP_KEY = range(3)
-
 # The released sigmoid models have t near 117, so only the softmax loss is capped at 100.
 MAX_SCALE = {"sigmoid": 10_000.0, "softmax": 100.0}
 DEFAULT_SCALE = {"sigmoid": 10.0, "softmax": 1 / 0.07}
@@ -26,6 +23,7 @@ class TrainState(NamedTuple):
     step: Array
     weights: Weights
     optimizer: Any
+    seed: Array  # as data, so that runs that differ only in it share their compilations
     max_log_scale: Array
     loss_scale: Array  # 1 unless the towers run in fp16
     skipped_steps: Array  # non-finite steps in all
@@ -33,13 +31,9 @@ class TrainState(NamedTuple):
     skipped_pairs: Array  # rows of padding in all, which stood for unusable records
 
 
-def seed_key(plan: Plan, use: int) -> Array:
-    return jax.random.fold_in(jax.random.key(plan.config.seed), use)
-
-
 def abstract_state(plan: Plan) -> TrainState:
     """Shapes, types and shardings."""
-    return _sharded(plan, jax.eval_shape(functools.partial(_create, plan), {}))
+    return _sharded(plan, jax.eval_shape(functools.partial(_create, plan), {}, 0))
 
 
 def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
@@ -47,7 +41,9 @@ def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
     shapes = _sharded(plan, weight_shapes(plan.model))
     placed = {name: place(array, shapes[name]) for name, array in given.items()}
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
-    return jax.jit(functools.partial(_create, plan), out_shardings=shardings)(placed)
+    return jax.jit(functools.partial(_create, plan), out_shardings=shardings)(
+        placed, plan.config.seed
+    )
 
 
 def place(value: Any, like: Any) -> Array:
@@ -65,20 +61,22 @@ def _sharded(plan: Plan, shapes: Any) -> Any:
     )
 
 
-def _create(plan: Plan, given: Weights) -> TrainState:
+def _create(plan: Plan, given: Weights, seed: Array) -> TrainState:
     config = plan.config
-    weights = init_weights(plan.model, seed_key(plan, INIT_KEY)) | given
+    init_key, adapter_key = jax.random.split(jax.random.key(~seed))  # `seed` itself is the steps'
+    weights = init_weights(plan.model, init_key) | given
     if config.loss.scale or "log_scale" not in given:
         weights["log_scale"] = jnp.log(
             jnp.float32(config.loss.scale or DEFAULT_SCALE[config.loss.kind])
         )
     if config.lora_rank:
         towers = ("text",) if config.lock_image else ("image", "text")
-        weights |= init_adapters(weights, config.lora_rank, seed_key(plan, ADAPTER_KEY), towers)
+        weights |= init_adapters(weights, config.lora_rank, adapter_key, towers)
     return TrainState(
         step=jnp.int32(0),
         weights=weights,
         optimizer=plan.optimizer.init(plan.trained(weights)),
+        seed=jnp.int32(seed),
         max_log_scale=jnp.maximum(weights["log_scale"], jnp.log(MAX_SCALE[config.loss.kind])),
         loss_scale=jnp.float32(2**15 if plan.compute.dtype == "float16" else 1),
         skipped_steps=jnp.int32(0),

@@ -7,26 +7,25 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from siglip_jax.models.weights import Weights
+from siglip_jax.sharding import whole_sharding
 from siglip_jax.train.objective import Batch, Metrics, batch_loss
 from siglip_jax.train.optimizer import learning_rate
 from siglip_jax.train.plan import Plan
-from siglip_jax.train.state import STEP_KEY, TrainState, abstract_state, seed_key
+from siglip_jax.train.state import TrainState, abstract_state
 
 LOSS_SCALE_PERIOD = 1000  # steps between attempts at doubling fp16's loss scale
 MAX_LOSS_SCALE = 2.0**24
 
 
-def step_key(plan: Plan, state: TrainState) -> Array:
-    return jax.random.fold_in(seed_key(plan, STEP_KEY), state.step)
+def step_key(state: TrainState) -> Array:
+    return jax.random.fold_in(jax.random.key(state.seed), state.step)
 
 
 def gradients(plan: Plan, state: TrainState, batch: Batch) -> tuple[Weights, Metrics]:
     def scaled_loss(trained: Weights) -> tuple[Array, Metrics]:
-        loss, metrics = batch_loss(plan, state.weights | trained, batch, step_key(plan, state))
+        loss, metrics = batch_loss(plan, state.weights | trained, batch, step_key(state))
         return loss * state.loss_scale, metrics
 
     scaled, metrics = jax.grad(scaled_loss, has_aux=True)(plan.trained(state.weights))
@@ -70,7 +69,7 @@ def jit_step(plan: Plan) -> Any:
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
     return jax.jit(
         functools.partial(train_step, plan),
-        out_shardings=(shardings, NamedSharding(plan.mesh, P())),
+        out_shardings=(shardings, whole_sharding(plan.mesh)),
         donate_argnums=0,
     )
 

@@ -1,0 +1,56 @@
+"""A run that is small enough to compile in a moment."""
+
+import json
+
+import numpy as np
+
+from siglip_jax.train.config_file import load_config
+from siglip_jax.train.objective import Batch
+
+TOWER = {"width": 16, "depth": 1, "heads": 2, "mlp_dim": 256}  # large enough for FSDP to split
+SETTINGS = {
+    "steps": 10,
+    "batch_size": 16,
+    "log_every": 1,
+    "model.image.size": 16,
+    "optimizer.kind": "adamw",
+    "optimizer.learning_rate": 3e-3,
+    "compute.peak_tflops": 1.0,
+    **{f"model.{tower}.{key}": size for tower in ("image", "text") for key, size in TOWER.items()},
+}
+TIMINGS = ("pairs_per_second", "mfu", "input_wait")
+
+
+def config(changes=None, **top_level):
+    return load_config("quickstart", SETTINGS | (changes or {}) | top_level)
+
+
+def flags(changes):
+    return [f"--{key}={value}" for key, value in (SETTINGS | changes).items()]
+
+
+def rows(folder):
+    """metrics.jsonl without what depends on the clock."""
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(line).items() if k not in TIMINGS} for line in lines]
+
+
+def scores(folder):
+    return json.loads((folder / "eval.json").read_text())
+
+
+def random_batch(plan):
+    rng, n, side = np.random.default_rng(0), plan.config.batch_size, plan.model.image.size
+    return Batch(
+        images=rng.integers(0, 256, (n, side, side, 3), np.uint8),
+        tokens=rng.integers(0, 100, (n, plan.model.text.length), np.int32),
+        ids=rng.integers(0, 6, (n, 2, 2), np.uint32),
+        valid=np.arange(n) != 5,
+        index=np.arange(n, dtype=np.int32),
+    )
+
+
+def assert_same_weights(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(actual[name], expected[name], err_msg=name)

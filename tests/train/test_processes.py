@@ -1,0 +1,139 @@
+"""Real processes on loopback: topologies, kills, SIGTERM and a full disk."""
+
+import io
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from siglip_jax.checkpoints.runs import latest_step, read_run
+from tests.train import small
+
+pytestmark = pytest.mark.xdist_group("processes")
+NO_FAULT = ("none", -1)
+
+
+@pytest.fixture(scope="module")
+def launch(table):
+    settings = {
+        "data.source": table,
+        "data.holdout": 0.25,
+        "data.crop": 0.7,
+        "dropout": 0.1,
+        "patch_drop": 0.25,
+        "steps": 12,
+        "checkpoint_every": 3,
+    }
+
+    def run(folder, changes=None, *, hosts=1, devices=1, fault=NO_FAULT):
+        """The exit code and output of each host. The last one meets the fault."""
+        cluster = {}
+        if hosts > 1:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                cluster = {"cluster.coordinator": f"127.0.0.1:{free.getsockname()[1]}"}
+        processes = []
+        for host in range(hosts):
+            place = {"cluster.hosts": hosts, "cluster.host": host}
+            command = [
+                *(sys.executable, Path(__file__).with_name("launch.py")),
+                *(fault if host == hosts - 1 else NO_FAULT),
+                *("train", "quickstart", "--workdir", folder),
+                *small.flags(settings | cluster | place | (changes or {})),
+            ]
+            environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            processes.append(subprocess.Popen(list(map(str, command)), env=environment, **pipes))
+        try:
+            outputs = [process.communicate(timeout=300)[0] for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        print(*outputs)  # shown if the test fails
+        return [process.returncode for process in processes], outputs
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def unbroken(launch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert launch(folder)[0] == [0]
+    return folder
+
+
+def assert_same_course(folder, unbroken):
+    for ours, theirs in zip(small.rows(folder), small.rows(unbroken), strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
+        assert ours["skipped_pairs"] == theirs["skipped_pairs"]
+    assert small.scores(folder) == small.scores(unbroken)
+
+
+def test_no_fault_changes_the_result(launch, unbroken, tmp_path):
+    assert launch(tmp_path, fault=("kill", 2))[0] == [-signal.SIGKILL]
+    assert latest_step(tmp_path) is None
+
+    assert launch(tmp_path, fault=("terminate", 3))[0] == [0]
+    assert latest_step(tmp_path) == 4
+
+    assert launch(tmp_path, fault=("kill_during_next_save", 5))[0] == [-signal.SIGKILL]
+    assert latest_step(tmp_path) == 4
+    with open(tmp_path / "metrics.jsonl", "a") as metrics:
+        metrics.write('{"step": 7, "lo')
+
+    codes, (output,) = launch(tmp_path, fault=("fill_disk", 4))
+    assert codes == [1]
+    assert "could not write a checkpoint" in output.splitlines()[-1]
+    assert "Traceback" not in output
+    assert latest_step(tmp_path) == 4
+
+    assert launch(tmp_path)[0] == [0]
+    assert small.rows(tmp_path) == small.rows(unbroken)
+    small.assert_same_weights(read_run(tmp_path)[1], read_run(unbroken)[1])
+
+
+def test_fsdp_on_four_devices(launch, unbroken, tmp_path):
+    assert launch(tmp_path, {"compute.fsdp": 4}, devices=4)[0] == [0]
+    assert_same_course(tmp_path, unbroken)
+
+
+def test_two_hosts_stop_together_and_resume_on_any_topology(launch, unbroken, tmp_path):
+    two_by_two = {"changes": {"compute.fsdp": 2}, "hosts": 2, "devices": 2}
+    whole, stopped, moved = (tmp_path / name for name in ("whole", "stopped", "moved"))
+    assert launch(whole, **two_by_two)[0] == [0, 0]
+    assert_same_course(whole, unbroken)
+
+    assert launch(stopped, **two_by_two, fault=("terminate", 4))[0] == [0, 0]
+    assert 4 < latest_step(stopped) < 12
+    subprocess.run(["cp", "-r", stopped, moved], check=True)
+
+    assert launch(stopped, **two_by_two)[0] == [0, 0]
+    assert small.rows(stopped) == small.rows(whole)
+    small.assert_same_weights(read_run(stopped)[1], read_run(whole)[1])
+
+    assert launch(moved)[0] == [0]
+    assert_same_course(moved, unbroken)
+
+
+def test_a_host_with_no_data_stops_both(launch, table, tmp_path):
+    with tarfile.open(tmp_path / "0.tar", "w") as shard:
+        for number in range(10, 50):
+            shard.add(Path(table).with_name(f"{number}.bmp"), f"{number}.bmp")
+            caption = tarfile.TarInfo(f"{number}.txt")
+            caption.size = 2
+            shard.addfile(caption, io.BytesIO(str(number).encode()))
+    tarfile.open(tmp_path / "1.tar", "w").close()
+    changes = {"data.source": tmp_path / "{0..1}.tar", "data.holdout": 0}
+    codes, outputs = launch(tmp_path / "run", changes, hosts=2)
+    assert codes == [1, 1]
+    assert all("no records for host 1" in output for output in outputs)
+
+
+def test_a_host_that_fails_mid_run_does_not_leave_the_other_waiting(launch, tmp_path):
+    codes, outputs = launch(tmp_path, hosts=2, devices=2, fault=("lose_data", 2))
+    assert all(codes)
+    assert "the data has gone" in outputs[1]

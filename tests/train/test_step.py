@@ -1,0 +1,220 @@
+"""The compiled step: micro-batches, optimisers, non-finite steps, and what it communicates."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AbstractMesh, Mesh
+
+from siglip_jax import losses
+from siglip_jax.models.config import PRESETS
+from siglip_jax.shipped import training_configs
+from siglip_jax.train import objective
+from siglip_jax.train.config import OptimizerConfig
+from siglip_jax.train.config_file import load_config
+from siglip_jax.train.model_choice import model_config
+from siglip_jax.train.objective import abstract_batch
+from siglip_jax.train.optimizer import learning_rate, make_optimizer
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import abstract_state, create_state
+from siglip_jax.train.step import gradients, jit_step
+from tests.train import small
+
+
+def make_plan(changes=None, devices=(1, 1), **top_level):
+    config = small.config(changes, **top_level)
+    grid = np.reshape(jax.devices()[: math.prod(devices)], devices)
+    return Plan(config, model_config(config), Mesh(grid, ("data", "fsdp")))
+
+
+def compiled(plan):
+    return jit_step(plan).lower(abstract_state(plan), abstract_batch(plan)).compile()
+
+
+def gradient_of(plan):
+    function = jax.jit(functools.partial(gradients, plan))
+    return jax.device_get(function(create_state(plan, {}), small.random_batch(plan))[0])
+
+
+def test_micro_batches_give_the_same_gradient_on_every_leaf():
+    noisy = {"dropout": 0.2, "patch_drop": 0.5, "compute.unroll": False, "model.text.depth": 2}
+    whole = gradient_of(make_plan(noisy))
+    for devices, micro in (((1, 1), 8), ((2, 2), 4)):
+        split = gradient_of(
+            make_plan(noisy | {"compute.fsdp": devices[1]}, devices, micro_batch_size=micro)
+        )
+        for name, expected in whole.items():
+            assert expected.any() or name.endswith("key/bias"), name
+            atol = 2e-5 * np.abs(expected).max()
+            np.testing.assert_allclose(split[name], expected, rtol=0, atol=atol, err_msg=name)
+    quiet = gradient_of(make_plan(noisy | {"dropout": 0.0, "patch_drop": 0.0}))
+    assert abs(quiet["log_scale"] - whole["log_scale"]) > 1e-3 * abs(whole["log_scale"])
+
+
+def test_activation_memory_follows_the_micro_batch():
+    def working_bytes(micro):
+        plan = make_plan({"model.image.size": 128}, batch_size=256, micro_batch_size=micro)
+        return compiled(plan).memory_analysis().temp_size_in_bytes
+
+    whole, half, quarter = map(working_bytes, (256, 128, 64))
+    assert half < 0.6 * whole
+    assert quarter < 0.6 * half
+
+
+def test_pieces_never_exceed_the_micro_batch():
+    plan = make_plan(devices=(2, 1), micro_batch_size=10)
+    assert [plan.pieces(size) for size in (8, 20, 24, 28)] == [1, 2, 3, 7]
+
+
+def test_the_step_permutes_embeddings_and_never_gathers_them(monkeypatch):
+    def collectives():
+        program = compiled(make_plan(devices=(8, 1))).as_text()
+        return set(re.findall(r" (collective-permute|all-gather|all-to-all)[\w-]*\(", program))
+
+    assert collectives() == {"collective-permute"}
+
+    def dense(*arguments, return_gradient_sums, **options):
+        loss = losses.dense_sigmoid_loss(*arguments, **options)
+        return loss, losses.GradientSums(loss, loss)
+
+    monkeypatch.setattr(objective, "sigmoid_loss", dense)
+    assert collectives() == {"all-gather"}
+
+
+def test_fsdp_moves_weights_and_not_activations():
+    changes = {"compute.fsdp": 4, "compute.unroll": False, "model.image.depth": 2}
+    program = compiled(make_plan(changes, devices=(2, 4), batch_size=8 * 13)).as_text()
+    gathered = re.findall(r"= (\S+) all-gather", program)
+    assert "all-to-all" not in program
+    assert gathered
+    assert not any(int(n) % 13 == 0 for shape in gathered for n in re.findall(r"[1-9]\d*", shape))
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("name", [name for name in training_configs() if name.startswith("sigli")])
+def test_paper_configs_lower_for_64_accelerators(name, platform):
+    config = load_config(name)
+    mesh = AbstractMesh((64 // config.compute.fsdp, config.compute.fsdp), ("data", "fsdp"))
+    model = model_config(config, PRESETS["B/16"] if config.init else None)
+    plan = Plan(config, model, mesh, platform)
+    traced = jit_step(plan).trace(abstract_state(plan), abstract_batch(plan))
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "num_partitions = 64" in program
+    assert "collective_permute" in program
+    assert "xbf16>" in program
+
+
+def test_state_is_sharded_from_creation():
+    state = create_state(make_plan(devices=(2, 4)), {})
+    name = "image/layers/mlp/up/kernel"
+    for array in (state.weights[name], state.optimizer["adamw"].nu[name]):
+        assert array.addressable_shards[0].data.shape == (1, 16, 256 // 4)
+
+
+def test_a_non_finite_step_changes_only_the_counters():
+    plan = make_plan()
+    step, batch = jit_step(plan), small.random_batch(plan)
+    state, _ = step(create_state(plan, {}), batch)
+    before = jax.device_get(state)
+    poisoned = batch._replace(tokens=batch.tokens + 10**6)  # JAX reads NaN beyond a table's end
+    state, metrics = step(state, poisoned)
+    assert np.isnan(metrics["loss"])
+    jax.tree.map(np.testing.assert_array_equal, state[1:3], before[1:3])
+    assert (state.step, state.skipped_steps, state.skipped_in_a_row) == (2, 1, 1)
+    state, _ = step(state, batch)
+    assert (state.skipped_steps, state.skipped_in_a_row) == (1, 0)
+    assert state.weights["bias"] != before.weights["bias"]
+
+
+def test_fp16_lowers_its_loss_scale_until_gradients_match_fp32():
+    plan = make_plan({"compute.dtype": "float16"})
+    step, batch = jit_step(plan), small.random_batch(plan)
+    state = create_state(plan, {})
+    state = state._replace(loss_scale=state.loss_scale * 2**9)
+    for _ in range(25):
+        state, metrics = step(state, batch)
+        if not state.skipped_in_a_row:
+            break
+    assert state.skipped_steps > 0
+    assert state.loss_scale == 2.0 ** (24 - int(state.skipped_steps))
+    expected = float(optax.tree.norm(gradient_of(make_plan())))
+    assert float(metrics["gradient_norm"]) == pytest.approx(expected, rel=0.02)
+
+    state, _ = step(
+        state._replace(step=state.step * 0 + 999, loss_scale=state.loss_scale / 8), batch
+    )
+    assert state.loss_scale == metrics["loss_scale"] / 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "capped_at"), [("softmax", 99.0, 100), ("softmax", 117.3, 117.3)]
+)
+def test_softmax_caps_the_scale_but_never_below_the_loaded_one(kind, start, capped_at):
+    plan = make_plan({"loss.kind": kind, "optimizer.learning_rate": 0.5})
+    state = create_state(plan, {"log_scale": np.log(start)})
+    assert np.exp(state.max_log_scale) == pytest.approx(capped_at)
+    above = state._replace(weights=state.weights | {"log_scale": state.max_log_scale + 1})
+    state, _ = jit_step(plan)(above, small.random_batch(plan))
+    assert np.exp(state.weights["log_scale"]) == pytest.approx(capped_at)
+
+
+WEIGHTS = {
+    "log_scale": jnp.float32(2),
+    "bias": jnp.float32(-10),
+    "image/layers/mlp/up/kernel": jnp.ones((2, 128, 160)),
+    "image/layers/mlp/up/bias": jnp.ones((2, 160)),
+    "text/tokens": jnp.ones((8, 4)),
+    "text/head/kernel": jnp.ones((4, 4)),
+}
+
+
+def random_gradients(seed):
+    rng = np.random.default_rng(seed)
+    return {k: rng.normal(size=w.shape).astype(np.float32) for k, w in WEIGHTS.items()}
+
+
+def test_the_default_is_the_papers_adamw():
+    kernels = {name: name.endswith("kernel") for name in WEIGHTS}
+    adamw = optax.adamw(1e-3, b2=0.95, weight_decay=0.1, mask=kernels)
+    paper, ours = (
+        optax.chain(optax.clip_by_global_norm(1.0), adamw),
+        make_optimizer(OptimizerConfig()),
+    )
+    paper_state, state = paper.init(WEIGHTS), ours.init(WEIGHTS)
+    for seed in range(3):
+        expected, paper_state = paper.update(random_gradients(seed), paper_state, WEIGHTS)
+        moves, state = ours.update(random_gradients(seed), state, WEIGHTS)
+    for name in WEIGHTS:
+        np.testing.assert_allclose(-1e-3 * moves[name], expected[name], atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["adamw", "adafactor", "lion", "muon"])
+def test_optimisers_descend_and_decay_only_kernels(kind):
+    optimizer = make_optimizer(OptimizerConfig(kind, decay_image=False, text_lr_factor=0.5))
+    update, state = jax.jit(optimizer.update), optimizer.init(WEIGHTS)
+    decay, _ = update(optax.tree.zeros_like(WEIGHTS), state, WEIGHTS)
+    assert {k: float(v.mean()) for k, v in decay.items() if v.any()} == {
+        "text/head/kernel": pytest.approx(0.05)
+    }
+    grads = random_gradients(0)
+    moves, _ = update(grads, state, optax.tree.zeros_like(WEIGHTS))
+    assert all(np.vdot(moves[name], grads[name]) > 0 for name in WEIGHTS)
+
+
+def test_muon_orthogonalises_each_layers_kernel_and_no_stacked_bias():
+    optimizer = make_optimizer(OptimizerConfig("muon", weight_decay=0))
+    moves, _ = jax.jit(optimizer.update)(random_gradients(0), optimizer.init(WEIGHTS), WEIGHTS)
+    singular = np.linalg.svd(moves["image/layers/mlp/up/kernel"], compute_uv=False)
+    assert singular.max() < 2 * singular.min()
+    assert np.median(np.abs(moves["image/layers/mlp/up/bias"])) == pytest.approx(1, abs=1e-3)
+
+
+def test_schedule():
+    rates = learning_rate(OptimizerConfig(warmup=0.2), 10, jnp.arange(10))
+    cosine = [(1 + math.cos(math.pi * step / 8)) / 2 for step in range(8)]
+    np.testing.assert_allclose(rates, 1e-3 * np.array([0.5, 1, *cosine]), rtol=1e-5)
