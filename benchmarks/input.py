@@ -61,6 +61,7 @@ def write_shard(path: Path, photos: list[bytes], samples: int) -> str:
                 header = tarfile.TarInfo(f"{key:09}.{kind}")
                 header.size = len(content)
                 archive.addfile(header, io.BytesIO(content))
+            archive.members.clear()  # A child's peak memory starts from this process's.
     return str(path)
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+ABLATIONS = CONFIGS / "ablations"
 
 
-def training_configs() -> list[str]:
-    return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
+def names_in(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.yaml"))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +46,17 @@ def read_tokenizer_json(path: epath.Path) -> tokenizers.Tokenizer:
 
 
 def write_json(path: epath.Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+    replace_file(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def replace_file(path: epath.Path, content: bytes) -> None:
+    """Leaves the old content or the new, wherever the process is killed and whoever else writes."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def is_remote(path: epath.Path) -> bool:

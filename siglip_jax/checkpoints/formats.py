@@ -7,8 +7,8 @@ from etils import epath
 from siglip_jax.checkpoints.big_vision import open_big_vision
 from siglip_jax.checkpoints.foreign import ForeignCheckpoint
 from siglip_jax.checkpoints.hf import open_hf
-from siglip_jax.checkpoints.location import Folder, HubRepository
-from siglip_jax.checkpoints.naming import import_weights
+from siglip_jax.checkpoints.location import locate
+from siglip_jax.checkpoints.naming import import_model
 from siglip_jax.checkpoints.open_clip import open_open_clip
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.errors import UserError
@@ -21,7 +21,7 @@ def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict[str, Any]]:
 
         return read_run(epath.Path(name))
     spec, naming, open_tensors = _open_foreign(name)
-    return spec, import_weights(open_tensors(), naming, spec.config, name)
+    return spec, import_model(open_tensors(), naming, spec.config, name)
 
 
 def read_spec(name: epath.PathLike) -> ModelSpec:
@@ -39,7 +39,7 @@ def _open_foreign(name: epath.PathLike) -> ForeignCheckpoint:
         return open_big_vision(path)
     if path.exists() and not path.is_dir():
         raise UserError(f"{name} is a file; give the model's folder, or an .npz of big_vision's")
-    location = Folder(path) if path.exists() else HubRepository(str(name))
+    location = locate(name)
     config_file = location.find("config.json", "open_clip_config.json")
     if config_file is None:
         raise UserError(

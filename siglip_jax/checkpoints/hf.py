@@ -106,6 +106,10 @@ def _read_image_spec(location: Location, config: ModelConfig) -> ImageSpec:
 
 def export_hf(spec: ModelSpec, weights: Mapping[str, Any], folder: epath.PathLike) -> None:
     """Write a new folder for transformers' `AutoModel` and `AutoProcessor`."""
+    if others := {spec.config.image.kind, spec.config.text.kind} - {"siglip"}:
+        raise UserError(
+            f"cannot export this model: transformers' SigLIP has no {min(others)} tower"
+        )
     with new_folder(folder) as staging:
         write_json(staging / "config.json", _model_config(spec))
         write_json(staging / "preprocessor_config.json", _preprocessor_config(spec.image))

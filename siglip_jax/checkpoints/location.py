@@ -52,3 +52,7 @@ class HubRepository:
 
 
 Location = Folder | HubRepository
+
+
+def locate(name: epath.PathLike) -> Location:
+    return Folder(epath.Path(name)) if epath.Path(name).exists() else HubRepository(str(name))

@@ -32,10 +32,10 @@ class Naming:
     names: Mapping[str, str]
     torch: bool
 
-    def places(self, config: ModelConfig) -> dict[str, list[tuple[str, Any]]]:
+    def places(self, shapes: Mapping[str, Any]) -> dict[str, list[tuple[str, Any]]]:
         """For each of its tensors, the weights in it and the index of their part."""
         places: dict[str, list[tuple[str, Any]]] = defaultdict(list)
-        for name, weight in weight_shapes(config).items():
+        for name, weight in shapes.items():
             theirs = self._translate(name)
             for layer in range(weight.shape[0]) if "{layer}" in theirs else [...]:
                 places[theirs.format(layer=layer)].append((name, layer))
@@ -53,20 +53,29 @@ def nest(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
     return {f"{ours}/{name}": theirs + stored for name, stored in names.items()}
 
 
-def import_weights(
+def import_model(
     tensors: Tensors, naming: Naming, config: ModelConfig, source: object
 ) -> dict[str, np.ndarray]:
+    """Both towers of a SigLIP."""
+    shapes = weight_shapes(config)
+    head = {name: shapes[name] for name in ("text/head/kernel", "text/head/bias")}
+    if not _may_lack_text_head(config) or naming.places(head).keys() & tensors.keys():
+        return import_weights(tensors, naming, shapes, source)
+    rest = {name: shape for name, shape in shapes.items() if name not in head}
+    identity = np.eye(config.width, dtype=np.float32), np.zeros(config.width, np.float32)
+    return import_weights(tensors, naming, rest, source) | dict(zip(head, identity, strict=True))
+
+
+def import_weights(
+    tensors: Tensors, naming: Naming, shapes: Mapping[str, Any], source: object
+) -> dict[str, np.ndarray]:
     """Float32 weights from `tensors`, of which none may be missing or left over."""
-    weights = {name: _aligned_zeros(like.shape) for name, like in weight_shapes(config).items()}
-    places = naming.places(config)
-    head = [name for name, parts in places.items() if parts[0][0].startswith("text/head/")]
-    if _may_lack_text_head(config) and not any(name in tensors for name in head):
-        np.fill_diagonal(weights["text/head/kernel"], 1)
-        places = {name: parts for name, parts in places.items() if name not in head}
+    weights = {name: _aligned_zeros(like.shape) for name, like in shapes.items()}
+    places = naming.places(shapes)
     if missing := places.keys() - tensors.keys():
-        raise UserError(f"{source} is not a whole SigLIP model: it lacks {_some(missing)}")
+        raise UserError(f"{source} is not a whole model: it lacks {_some(missing)}")
     if unknown := tensors.keys() - places.keys():
-        raise UserError(f"{source} has tensors that SigLIP has no place for: {_some(unknown)}")
+        raise UserError(f"{source} has tensors that its model has no place for: {_some(unknown)}")
 
     def fill(name: str) -> None:
         targets = [weights[ours][index] for ours, index in places[name]]
@@ -94,11 +103,11 @@ def export_weights(
 ) -> dict[str, np.ndarray]:
     """The inverse of `import_weights`, in PyTorch's shapes."""
     tensors = {}
-    for name, parts in naming.places(config).items():
+    for name, parts in naming.places(weight_shapes(config)).items():
         arrays = [np.atleast_1d(np.asarray(weights[ours])[index]) for ours, index in parts]
         values, ours = np.concatenate(arrays, axis=-1), parts[0][0]
         if ours == "image/patches/kernel":
-            patch = config.image.patch_size
+            patch = math.isqrt(len(values) // 3)
             values = values.reshape(patch, patch, 3, -1).transpose(3, 2, 0, 1)
         elif ours == "image/pool/probe":
             values = values[None]

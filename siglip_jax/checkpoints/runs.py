@@ -21,13 +21,6 @@ from siglip_jax.models.lora import merge_adapters
 Arrays = dict[str, Any]
 
 
-def replace_file(path: epath.Path, content: bytes) -> None:
-    """Leaves the old content or the new, wherever the process is killed."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
-
-
 def latest_step(folder: epath.PathLike) -> int | None:
     """Of the checkpoints that were written to the end."""
     directory = _directory(folder)

@@ -11,12 +11,13 @@ from siglip_jax.checkpoints.files import (
     parsing,
     read_json,
     read_tokenizer_json,
+    replace_file,
     write_json,
 )
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
-from siglip_jax.models.config import ImageTowerConfig, ModelConfig, TextTowerConfig
+from siglip_jax.models.config import IMAGE_KINDS, TEXT_KINDS, ModelConfig
 
 FORMAT_VERSION = 1
 
@@ -45,7 +46,7 @@ class ModelSpec:
         """The content of model.json."""
         return {
             "format_version": FORMAT_VERSION,
-            "config": dataclasses.asdict(self.config),
+            "config": {name: {"kind": t.kind, **vars(t)} for name, t in vars(self.config).items()},
             "image": dataclasses.asdict(self.image),
             "tokenizer": {"strips_prompts": self.tokenizer.strips_prompts},
         }
@@ -54,9 +55,8 @@ class ModelSpec:
         """Write tokenizer.json and then model.json, whose presence says that both are whole."""
         folder = epath.Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.tokenizer.backend.to_str())
-        write_json(folder / "model.json.partial", self.describe())
-        (folder / "model.json.partial").replace(folder / "model.json")
+        replace_file(folder / "tokenizer.json", self.tokenizer.backend.to_str().encode())
+        write_json(folder / "model.json", self.describe())
 
     @classmethod
     def load(cls, folder: epath.PathLike) -> Self:
@@ -67,7 +67,9 @@ class ModelSpec:
             image, text = stored["config"]["image"], stored["config"]["text"]
             backend = read_tokenizer_json(path.parent / "tokenizer.json")
             return cls(
-                ModelConfig(ImageTowerConfig(**image), TextTowerConfig(**text)),
+                ModelConfig(
+                    IMAGE_KINDS[image.pop("kind")](**image), TEXT_KINDS[text.pop("kind")](**text)
+                ),
                 ImageSpec(**stored["image"]),
                 Tokenizer(backend, **stored["tokenizer"]),
             )

@@ -54,8 +54,8 @@ def _open_safetensors(path: epath.Path) -> Tensors:
         data_start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
         tensors = {}
         for name, entry in json.loads(raw[8:data_start].tobytes()).items():
-            # Old versions of transformers stored a constant 0, 1, 2, ... as position_ids.
-            if name == "__metadata__" or name.endswith(".position_ids"):
+            # Counters that transformers stores among the weights.
+            if name == "__metadata__" or name.endswith((".position_ids", ".num_batches_tracked")):
                 continue
             if entry["dtype"] not in FLOATS:
                 raise UserError(f"{path}: {name} is {entry['dtype']}; use unquantised weights")

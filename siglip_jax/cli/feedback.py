@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,15 @@ def progress_bar(doing: str, total: int | None) -> Iterator[Callable[[int], None
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         yield functools.partial(bar.advance, bar.add_task(doing, total=total))
+
+
+def show_progress_messages() -> None:
+    """The library's own log goes to standard error, as plain lines."""
+    logger = logging.getLogger("siglip_jax")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    for name in ("absl", "asyncio"):  # Orbax logs a traceback for each array before it raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 def warn(message: str) -> None:

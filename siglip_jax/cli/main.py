@@ -11,6 +11,7 @@ from siglip_jax.errors import UserError
 # Each is a module beside this one with `main(parser, argv)`, imported only when it is called.
 COMMANDS = {
     "train": "train or fine-tune a model from a config",
+    "ablate": "train variants of a config, and compare them",
     "eval": "score a model on zero-shot classification and retrieval",
     "classify": "match images against labels",
     "embed": "store the embeddings of a source in an index",

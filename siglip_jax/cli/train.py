@@ -1,26 +1,24 @@
 """`siglip train CONFIG --workdir DIR [--any.config.key VALUE ...]`."""
 
 import argparse
-import logging
 import os
 import sys
 import traceback
 from typing import Any
 
+from siglip_jax.cli.feedback import show_progress_messages
+from siglip_jax.cli.overrides import parse_with_overrides
 from siglip_jax.errors import UserError
-from siglip_jax.shipped import training_configs
+from siglip_jax.shipped import CONFIGS, names_in
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    shipped = ", ".join(training_configs())
-    parser.usage = "%(prog)s CONFIG --workdir DIR [--any.config.key VALUE ...]"
-    parser.epilog = "Any config key can be set too, as in --optimizer.learning_rate 3e-4."
+    shipped = ", ".join(names_in(CONFIGS))
     parser.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of: {shipped}")
     parser.add_argument("--workdir", metavar="DIR", help="the run folder; a run in it is resumed")
     parser.add_argument("--dry_run", action="store_true", help="print what the run would need")
     parser.add_argument("--print_config", action="store_true", help="print every key and value")
-    own, overrides = _split_overrides(argv)
-    args = parser.parse_args(own)
+    args, overrides = parse_with_overrides(parser, argv, ("workdir", "dry_run", "print_config"))
 
     from siglip_jax.train.config_file import load_config, to_yaml
 
@@ -36,11 +34,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from siglip_jax.inference.compilation_cache import enable_compilation_cache
 
     enable_compilation_cache()
-    logger = logging.getLogger("siglip_jax")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.setLevel(logging.INFO)
-    for name in ("absl", "asyncio"):  # Orbax logs a traceback per array before it raises.
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    show_progress_messages()
     try:
         _dry_run(config) if args.dry_run else _train(config, args.workdir)
     except Exception as error:
@@ -51,22 +45,6 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         print(f"siglip train: {error}" if known else traceback.format_exc(), file=sys.stderr)
         sys.stderr.flush()
         os._exit(1)
-
-
-def _split_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The command's own arguments, and the `--key value` or `--key=value` pairs."""
-    own, overrides = [], {}
-    words = iter(argv)
-    for word in words:
-        key, has_value, value = word.removeprefix("--").partition("=")
-        if not word.startswith("--") or key in ("workdir", "dry_run", "print_config", "help"):
-            own.append(word)
-            continue
-        value = value if has_value else next(words, "--")
-        if value.startswith("--") and not has_value:
-            raise UserError(f"--{key} needs a value")
-        overrides[key] = value
-    return own, overrides
 
 
 def _train(config: Any, workdir: str) -> None:

@@ -24,6 +24,7 @@ class TrainBatch(NamedTuple):
     tokens: np.ndarray  # int32 [n, length]
     image_ids: np.ndarray  # uint64 [n]: equal for copies of a file
     text_ids: np.ndarray  # uint64 [n]: equal for the same tokens, or the same class
+    labels: np.ndarray  # int [n]: the class, or -1
     valid: np.ndarray  # bool [n]: False for a row of padding
     skipped: list[tuple[str, str]]  # the name of each unusable record, and the reason
     position: Position  # of this host, after this batch
@@ -58,7 +59,10 @@ class Loader:
         tokens, text_ids = self._tokenize(records, choices.tolist())
         image_ids = np.array([one.image_id for one in loads], np.uint64)
         skipped = [(r.name, one.fault) for r, one in zip(records, loads, strict=True) if one.fault]
-        return TrainBatch(pixels, tokens, image_ids, text_ids, valid, skipped, draw.position)
+        labels = np.array([-1 if r.label is None else r.label for r in records])
+        return TrainBatch(
+            pixels, tokens, image_ids, text_ids, labels, valid, skipped, draw.position
+        )
 
     def _load_pictures(self, records: Sequence[Record], crops: np.ndarray) -> list[Loaded]:
         def load_rows(rows: list[int]) -> None:

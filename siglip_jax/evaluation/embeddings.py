@@ -61,7 +61,7 @@ def embed_source(
         ]
         if advance:
             advance(len(ids))
-    own = np.array(list(vectors.values()), np.float32).reshape(-1, model.spec.config.image.width)
+    own = np.array(list(vectors.values()), np.float32).reshape(-1, model.spec.config.width)
     all_ids = _from_all_hosts(np.array(list(vectors), np.uint64))
     image_ids, first = np.unique(all_ids, return_index=True)
     return EmbeddedSource(

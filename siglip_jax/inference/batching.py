@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from siglip_jax.models.towers import ImageTower, TextTower
+from siglip_jax.models.config import ResNetConfig
 
 # A batch's widest activation, in elements per device. A CPU is fastest while that fits its
 # caches: for B/16 this is 8 images or 32 texts.
@@ -18,14 +18,14 @@ MAX_ROWS_PER_DEVICE = 256
 
 
 @jax.jit
-def _unit_embeddings(tower: ImageTower | TextTower, inputs: jax.Array) -> jax.Array:
+def _unit_embeddings(tower: Any, inputs: jax.Array) -> jax.Array:
     embeddings = tower(inputs).astype(jnp.float32)
     norms = jnp.linalg.norm(embeddings, axis=-1, keepdims=True)
     return embeddings / jnp.where(norms == 0, 1, norms)
 
 
 def embed_in_batches(
-    tower: ImageTower | TextTower,
+    tower: Any,
     items: Sequence[Any] | np.ndarray,
     prepare: Callable[[Any], np.ndarray],
     rows: NamedSharding,
@@ -54,10 +54,13 @@ def embed_in_batches(
     return embeddings
 
 
-def _batch_size(tower: ImageTower | TextTower, rows: NamedSharding) -> int:
+def _batch_size(tower: Any, rows: NamedSharding) -> int:
     on_cpu = jax.default_backend() == "cpu"
     budget = CPU_ACTIVATIONS if on_cpu else ACCELERATOR_ACTIVATIONS
-    fitting = max(1, budget // (tower.config.length * tower.config.mlp_dim))
+    config = tower.config
+    is_resnet = isinstance(config, ResNetConfig)
+    widest = (config.size // 2) ** 2 * config.stem if is_resnet else config.length * config.mlp_dim
+    fitting = max(1, budget // widest)
     return rows.num_devices * min(2 ** (fitting.bit_length() - 1), MAX_ROWS_PER_DEVICE)
 
 

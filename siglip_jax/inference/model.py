@@ -91,7 +91,7 @@ class Model:
         return digest.hexdigest()
 
     def _embed(self, tower: Any, items: Any, prepare: Any) -> np.ndarray:
-        return embed_in_batches(tower, items, prepare, self._rows, self.spec.config.image.width)
+        return embed_in_batches(tower, items, prepare, self._rows, self.spec.config.width)
 
 
 def load(name: str | os.PathLike[str], *, dtype: str = "float32") -> Model:

@@ -6,15 +6,20 @@ losses and gradients; `tiling` applies one to a block of pairs; `ring` brings ev
 
 from siglip_jax.losses.bias import calibrate_bias, prior_bias
 from siglip_jax.losses.dense import dense_sigmoid_loss, dense_softmax_loss
+from siglip_jax.losses.distillation import Teacher, distillation_loss
 from siglip_jax.losses.rows import wide_ids
 from siglip_jax.losses.sigmoid import GradientSums, sigmoid_loss
 from siglip_jax.losses.softmax import softmax_loss
+from siglip_jax.losses.temperature import dynamic_temperature
 
 __all__ = [
     "GradientSums",
+    "Teacher",
     "calibrate_bias",
     "dense_sigmoid_loss",
     "dense_softmax_loss",
+    "distillation_loss",
+    "dynamic_temperature",
     "prior_bias",
     "sigmoid_loss",
     "softmax_loss",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from siglip_jax.losses.call import Options, call_on_pairs
+from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.pairs import Pairs, Tile
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sigmoid import losses_and_errors
@@ -65,7 +65,7 @@ def calibrate_bias(
         ValueError: if every pair matches, or none does. Under `jit`, where ids and masks are not
             known while tracing, the result is NaN instead.
     """
-    bias, solvable = call_on_pairs(_calibrated, image, text, scale, 0.0, **options)
+    bias, solvable = run_on_devices(_calibrated, *checked_pairs(image, text, scale, 0.0, **options))
     if not isinstance(solvable, jax.core.Tracer) and not solvable:
         raise ValueError("calibrating needs both matching and non-matching pairs in the batch")
     return bias
@@ -121,6 +121,8 @@ def _calibrated(pairs: Pairs) -> tuple[Array, Array]:
     # No similarity is further from zero than `reach`, so the root is no further from the prior.
     scale = pairs.ring.sum(jnp.abs(pairs.scale)) / pairs.ring.size
     reach = scale * length_bound(pairs.images) * length_bound(pairs.texts) + 1
+    if pairs.texts.offsets is not None:
+        reach += pairs.ring.sum(jnp.nanmax(jnp.abs(pairs.texts.offsets)))
     start = _Search(prior, prior - reach, prior + reach, ~solvable)
     found = lax.while_loop(lambda s: ~s.done & (s.passes < _MAX_PASSES), step, start)
     return jnp.where(solvable, found.bias, jnp.nan), solvable

@@ -7,14 +7,14 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from siglip_jax.losses.pairs import Pairs
 from siglip_jax.losses.placement import AxisName, Placement, find_placement
-from siglip_jax.losses.rows import Rows, check_sides_agree, checked_rows, checked_scalar
+from siglip_jax.losses.rows import check_sides_agree, checked_rows, checked_scalar
 from siglip_jax.losses.sums import vary, varying_axes
 from siglip_jax.losses.tiling import default_tile_size
 
@@ -30,21 +30,16 @@ class Options(TypedDict, total=False):
     mask: ArrayLike | None
     image_mask: ArrayLike | None
     text_mask: ArrayLike | None
+    bias_offsets: ArrayLike | None
     normalize: bool
     precision: lax.PrecisionLike
     tile_size: int | None
 
 
-def call_on_pairs(
-    function: Callable[..., Any],
-    image: ArrayLike,
-    text: ArrayLike,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    *settings: Any,
-    **options: Unpack[Options],
-) -> Any:
-    """Runs `function(pairs, *settings)` on every device; it must return the same on all."""
+def checked_pairs(
+    image: ArrayLike, text: ArrayLike, scale: ArrayLike, bias: ArrayLike, **options: Unpack[Options]
+) -> tuple[Placement, Pairs]:
+    """The batch as the caller holds it, and where it is."""
     if unknown := sorted(options.keys() - Options.__optional_keys__):
         raise TypeError(
             f"unknown keyword {unknown[0]!r}; known: {', '.join(Options.__annotations__)}"
@@ -68,36 +63,45 @@ def call_on_pairs(
         precision = lax.Precision.HIGHEST  # Accelerators would otherwise round fp32 operands.
     if (tile_size := options.get("tile_size")) is not None and tile_size < 1:
         raise ValueError(f"tile_size must be positive, got {tile_size}")
-    pairs = Pairs(
+    if (offsets := options.get("bias_offsets")) is not None:
+        texts = texts._replace(offsets=jnp.asarray(offsets, wide))
+        if texts.offsets.shape != (texts.length,):
+            raise ValueError(f"bias_offsets must hold one number for each of {texts.length} texts")
+    return placement, Pairs(
         images._replace(embeddings=images.embeddings.astype(given)),
         texts._replace(embeddings=texts.embeddings.astype(given)),
         checked_scalar("scale", scale, wide),
         checked_scalar("bias", bias, wide),
+        shared=None,
         ring=placement.ring(),
         normalize=options.get("normalize", True),
         precision=precision,
         tile_size=tile_size or default_tile_size(),
     )
-    return _run(function, settings, placement, pairs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(
-    function: Callable[..., Any], settings: tuple[Any, ...], placement: Placement, pairs: Pairs
+@functools.partial(jax.jit, static_argnames=("function", "placement", "settings"))
+def run_on_devices(
+    function: Callable[..., Any], placement: Placement, pairs: Pairs, settings: tuple[Any, ...] = ()
 ) -> Any:
-    def on_device(sides: tuple[Rows, Rows], scale: Array, bias: Array) -> Any:
-        local = dataclasses.replace(pairs, images=sides[0], texts=sides[1], scale=scale, bias=bias)
+    """`function(local pairs, *settings)` on every device. It must return the same on all."""
+
+    def on_device(local: Pairs) -> Any:
         # Marking t and b as per-device *before* the custom rule makes JAX sum their gradients.
         return function(vary(local, varying_axes((local, local.ring.index()))), *settings)
 
+    def layout(axes: tuple[Any, ...]) -> Any:
+        """Rows spread over `axes`, and all else whole."""
+        specs: Any = jax.tree.map(lambda _: P(), pairs)
+        rows = jax.tree.map(lambda _: P(axes or None), (pairs.images, pairs.texts))
+        return dataclasses.replace(specs, images=rows[0], texts=rows[1])
+
     axes, mesh = placement
-    sides = pairs.images, pairs.texts
     if mesh is None:
-        return on_device(sides, pairs.scale, pairs.bias)
+        return on_device(pairs)
     if mesh.explicit_axes:  # `shard_map` does not move data along Explicit axes by itself.
-        explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
-        sides = jax.sharding.reshard(sides, NamedSharding(mesh, P(explicit or None)))
-    specs = P(axes or None), P(), P()
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P())(
-        sides, pairs.scale, pairs.bias
-    )
+        explicit = layout(tuple(axis for axis in axes if axis in mesh.explicit_axes))
+        pairs = jax.sharding.reshard(
+            pairs, jax.tree.map(lambda s: NamedSharding(mesh, s), explicit)
+        )
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(layout(axes),), out_specs=P())(pairs)

@@ -1,7 +1,7 @@
 """The same losses on whole logit matrices, with every derivative left to JAX.
 
-They take the tiled losses' arguments. Use them for higher derivatives, or as a starting point for
-a loss of your own; memory grows with N·M.
+They take the keywords that all losses share. Use them for higher derivatives, or to start a loss
+of your own; memory grows with N·M.
 """
 
 from typing import Unpack
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from siglip_jax.losses.call import Options, call_on_pairs
+from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.pairs import Pairs, Tile
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.softmax import Direction, checked_settings, focal
@@ -20,13 +20,13 @@ from siglip_jax.losses.softmax import Direction, checked_settings, focal
 def dense_sigmoid_loss(
     image: ArrayLike, text: ArrayLike, scale: ArrayLike, bias: ArrayLike, **options: Unpack[Options]
 ) -> Array:
-    """`sigmoid_loss` in plain JAX.
+    """`sigmoid_loss` in plain JAX, with every negative and no focal weights.
 
     >>> curvature = jax.hessian(dense_sigmoid_loss, argnums=3)
     >>> float(curvature(jnp.eye(4), jnp.eye(4), 0.0, 0.0))
     1.0
     """
-    return call_on_pairs(_sigmoid, image, text, scale, bias, **options)
+    return run_on_devices(_sigmoid, *checked_pairs(image, text, scale, bias, **options))
 
 
 def dense_softmax_loss(
@@ -40,7 +40,7 @@ def dense_softmax_loss(
 ) -> Array:
     """`softmax_loss` in plain JAX."""
     settings = checked_settings(focal_gamma, direction)
-    return call_on_pairs(_softmax, image, text, scale, 0.0, *settings, **options)
+    return run_on_devices(_softmax, *checked_pairs(image, text, scale, 0.0, **options), settings)
 
 
 def _against_all(pairs: Pairs, queries: Rows, candidates: Rows) -> Tile:
@@ -54,8 +54,7 @@ def _against_all(pairs: Pairs, queries: Rows, candidates: Rows) -> Tile:
 def _sigmoid(pairs: Pairs) -> Array:
     tile = _against_all(pairs, pairs.images, pairs.texts)
     losses = jax.nn.softplus(jnp.where(tile.match, -tile.logits, tile.logits))
-    total, images = pairs.ring.sum((losses.sum(where=tile.valid), pairs.images.valid_count()))
-    return total / jnp.maximum(images, 1)
+    return pairs.ring.sum(losses.sum(where=tile.valid)) / pairs.image_count()
 
 
 def _softmax(pairs: Pairs, gamma: float, shares: tuple[float, float]) -> Array:

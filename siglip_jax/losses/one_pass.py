@@ -19,6 +19,7 @@ class Gradients(NamedTuple):
     texts: Array
     scale: Array
     bias: Array
+    offsets: Array | None
 
 
 def sum_with_gradients(
@@ -32,11 +33,12 @@ def sum_with_gradients(
     def of_tile(tile: Tile) -> Sums:
         total, gradient = pair_function(tile)
         weights = per_norms(gradient, tile.images, tile.texts).astype(dtype)
+        # Transposed, since a CPU would otherwise transpose every tile of weights.
+        text_pull = pairs.product("di,ij->dj", tile.image_columns.astype(dtype), weights)
         return Sums(
             (total, gradient.sum()),
             pairs.product("ij,jd->id", weights, tile.texts.zero_padded().astype(dtype)),
-            # Transposed, since a CPU would otherwise transpose every tile of weights.
-            pairs.product("di,ij->dj", tile.image_columns.astype(dtype), weights),
+            (text_pull, None if tile.texts.offsets is None else gradient.sum(0)),
         )
 
     def through_norm(rows: Rows, pull: Array) -> tuple[Array, Array]:
@@ -53,10 +55,10 @@ def sum_with_gradients(
 
         return split.loop(update_tile, (pull, jnp.zeros_like(pairs.scale)))
 
-    (total, bias), image_pull, text_pull = pairs.sum(of_tile)
+    (total, bias), image_pull, (text_pull, offsets) = pairs.sum(of_tile)
     images, scale = through_norm(pairs.images, image_pull)
     texts, _ = through_norm(pairs.texts, text_pull)
-    return total, Gradients(pairs.scale * images, pairs.scale * texts, scale, bias)
+    return total, Gradients(pairs.scale * images, pairs.scale * texts, scale, bias, offsets)
 
 
 def differentiable(
@@ -76,12 +78,14 @@ def differentiable(
     def local_jvp(primals: tuple[Pairs], tangents: tuple[Pairs]) -> tuple[Any, Any]:
         loss, extras, gradients = function(*primals)
         (moves,) = tangents
-        directions = moves.images.embeddings, moves.texts.embeddings, moves.scale, moves.bias
+        images, texts = moves.images, moves.texts
+        along = Gradients(
+            images.embeddings, texts.embeddings, moves.scale, moves.bias, texts.offsets
+        )
         # Transposed, this scales the fp32 gradients by the cotangent (an fp16 loss scale, say)
         # before they are cast to the inputs' type.
-        change = sum(
-            (g * d.astype(g.dtype)).sum() for g, d in zip(gradients, directions, strict=True)
-        )
+        terms = jax.tree.map(lambda g, move: (g * move.astype(g.dtype)).sum(), gradients, along)
+        change = sum(jax.tree.leaves(terms))
         return (loss, extras), (change, jax.tree.map(jnp.zeros_like, extras))
 
     # The rule is right only for the sum over devices. Leaving that sum to JAX keeps gradients

@@ -34,6 +34,7 @@ class Pairs:
     texts: Rows
     scale: Array
     bias: Array
+    shared: Any  # whatever else a pair function needs that is the same for all rows
     ring: Ring = dataclasses.field(metadata={"static": True})
     normalize: bool = dataclasses.field(metadata={"static": True})
     precision: Any = dataclasses.field(metadata={"static": True})
@@ -44,17 +45,33 @@ class Pairs:
         """Of logits and sums: at least fp32."""
         return self.scale.dtype
 
+    def image_count(self) -> Array:
+        """The valid images on all devices, but at least 1: the divisor of a mean."""
+        return jnp.maximum(self.ring.sum(self.images.valid_count()), 1)
+
+    def global_index(self, rows: Rows) -> Array:
+        return self.ring.index() * rows.length + jnp.arange(rows.length)
+
+    def with_statistics(self, images: Any, texts: Any, **changes: Any) -> "Pairs":
+        return dataclasses.replace(
+            self,
+            images=self.images._replace(statistics=images),
+            texts=self.texts._replace(statistics=texts),
+            **changes,
+        )
+
     def completed(self, rows: Rows) -> Rows:
         """`rows` with ids (by default their global index) and, if normalising, inverse norms."""
         if rows.ids is None:
-            index = self.ring.index() * rows.length + jnp.arange(rows.length)
-            rows = rows._replace(ids=index[:, None, None])
+            rows = rows._replace(ids=self.global_index(rows)[:, None, None])
         if self.normalize:
-            embeddings = rows.zero_padded()
-            squares = self.row_products(embeddings, embeddings)
-            # `== 0` rather than `> 0`, which would hide a NaN behind a finite loss.
-            rows = rows._replace(inverse_norms=lax.rsqrt(jnp.where(squares == 0, 1, squares)))
+            rows = rows._replace(inverse_norms=self.inverse_norms(rows.zero_padded()))
         return rows
+
+    def inverse_norms(self, embeddings: Array) -> Array:
+        squares = self.row_products(embeddings, embeddings)
+        # `== 0` rather than `> 0`, which would hide a NaN behind a finite loss.
+        return lax.rsqrt(jnp.where(squares == 0, 1, squares))
 
     def row_products(self, left: Array, right: Array) -> Array:
         return (left.astype(self.dtype) * right.astype(self.dtype)).sum(1)
@@ -74,10 +91,11 @@ class Pairs:
             products = self.product("id,jd->ij", embeddings, texts.zero_padded())
             logits = self.scale * per_norms(products, images, texts) + self.bias
             valid: Array | bool = True
-            if images.valid is not None:
-                valid &= images.valid[:, None]
-            if texts.valid is not None:
-                valid &= texts.valid[None, :]
+            for rows, axis in ((images, 1), (texts, 0)):
+                if rows.offsets is not None:
+                    logits += jnp.expand_dims(rows.offsets, axis)
+                if rows.valid is not None:
+                    valid &= jnp.expand_dims(rows.valid, axis)
             match = _matches(images.ids, texts.ids) & valid
             return Tile(logits, match, valid, images, texts, columns)
 

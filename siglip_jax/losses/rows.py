@@ -15,8 +15,9 @@ class Rows(NamedTuple):
     embeddings: Array  # [n, d], as the caller gave them
     ids: Any = None  # [n, K, words]
     valid: Any = None  # [n]; None if all are
+    offsets: Any = None  # [n], added to the row's logits
     inverse_norms: Any = None  # [n]; None if the embeddings are taken as they are
-    statistics: Any = None  # what an earlier turn of the ring found
+    statistics: Any = None  # whatever else a pair function needs, often from an earlier turn
 
     @property
     def length(self) -> int:

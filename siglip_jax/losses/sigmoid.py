@@ -1,5 +1,7 @@
 """SigLIP's loss: every image-text pair is a binary decision of its own."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -7,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from siglip_jax.losses.call import Options, call_on_pairs
+from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
+from siglip_jax.losses.negatives import Negatives, check_negatives, thinned, with_thresholds
 from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
 from siglip_jax.losses.pairs import Pairs, Tile
 
@@ -26,6 +29,10 @@ def sigmoid_loss(
     bias: ArrayLike,
     *,
     return_gradient_sums: bool = False,
+    focal_gamma: float = 0.0,
+    negatives: Negatives = "all",
+    keep: int | None = None,
+    key: Array | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """The sigmoid loss of Zhai et al., 2023 (arXiv:2303.15343), in linear memory.
@@ -43,6 +50,9 @@ def sigmoid_loss(
         scale: t itself, not its logarithm.
         bias: b.
         return_gradient_sums: also return `GradientSums`, which the same pass yields.
+        focal_gamma: weigh each pair by its probability of the wrong answer, to this power.
+        negatives, keep: of each image's negatives, use only the `keep` "hardest" (highest logit)
+            or "easiest", or `keep` chosen at "random" with the PRNG `key`. Ties are all kept.
         axis_name: inside a `shard_map`, the axis or axes over which the rows are sharded. With
             `mesh`, which of its axes to use.
         mesh: for global arrays, the mesh over which to spread the rows.
@@ -50,6 +60,7 @@ def sigmoid_loss(
         image_ids, text_ids: integers [N] and [M], or [N, K] and [M, K]. A pair matches where its
             ids agree in some column. See `wide_ids` for 64-bit ids.
         mask: [N], false for padding pairs; or `image_mask` [N] and `text_mask` [M].
+        bias_offsets: [M], a further bias for each text, such as one for its class.
         normalize: scale the embeddings to unit length first (the default).
         precision: of the matrix products. By default fp32 inputs get full precision.
         tile_size: the most rows and columns held at once; by default it suits the platform.
@@ -57,7 +68,13 @@ def sigmoid_loss(
     Returns:
         The global loss, an fp32 scalar; or `(loss, GradientSums)`.
     """
-    loss, sums = call_on_pairs(_mean_loss, image, text, scale, bias, **options)
+    if focal_gamma < 0:
+        raise ValueError(f"focal_gamma must not be negative, got {focal_gamma}")
+    check_negatives(negatives, keep, key is not None)
+    placement, pairs = checked_pairs(image, text, scale, bias, **options)
+    if key is not None:
+        pairs = dataclasses.replace(pairs, shared=jax.random.bits(key, (2,), jnp.uint32))
+    loss, sums = run_on_devices(_mean_loss, placement, pairs, (float(focal_gamma), negatives, keep))
     return (loss, sums) if return_gradient_sums else loss
 
 
@@ -69,17 +86,26 @@ def losses_and_errors(tile: Tile) -> tuple[Array, Array]:
     return excess + jnp.log1p(jnp.exp(wrong - 2 * excess)), jax.nn.sigmoid(wrong)
 
 
-def _pair_function(tile: Tile) -> tuple[tuple[Array, GradientSums], Array]:
-    losses, errors = losses_and_errors(tile)
-    positive, negative = jnp.where(tile.match, -errors, 0), jnp.where(tile.match, 0, errors)
+def _pair_function(
+    tile: Tile, gamma: float, negatives: Negatives
+) -> tuple[tuple[Array, GradientSums], Array]:
+    losses, errors = losses_and_errors(tile if negatives == "all" else thinned(tile, negatives))
+    slopes = errors
+    if gamma != 0:
+        weights = errors**gamma
+        losses, slopes = weights * losses, weights * (errors + gamma * (1 - errors) * losses)
+    positive, negative = jnp.where(tile.match, -slopes, 0), jnp.where(tile.match, 0, slopes)
     return (losses.sum(), GradientSums(positive.sum(), negative.sum())), positive + negative
 
 
-def _summed_loss(pairs: Pairs) -> tuple[Array, GradientSums, Gradients]:
-    (loss, sums), gradients = sum_with_gradients(pairs, _pair_function)
-    return loss, sums, gradients
+def _mean_loss(
+    pairs: Pairs, gamma: float, negatives: Negatives, keep: int | None
+) -> tuple[Array, GradientSums]:
+    pair_function = functools.partial(_pair_function, gamma=gamma, negatives=negatives)
 
+    def summed(pairs: Pairs) -> tuple[Array, GradientSums, Gradients]:
+        pairs = pairs if keep is None else with_thresholds(pairs, negatives, keep)
+        (loss, sums), gradients = sum_with_gradients(pairs, pair_function)
+        return loss, sums, gradients
 
-def _mean_loss(pairs: Pairs) -> tuple[Array, GradientSums]:
-    images = jnp.maximum(pairs.ring.sum(pairs.images.valid_count()), 1)
-    return jax.tree.map(lambda total: total / images, differentiable(_summed_loss, pairs))
+    return jax.tree.map(lambda total: total / pairs.image_count(), differentiable(summed, pairs))

@@ -1,6 +1,5 @@
 """CLIP's loss (InfoNCE) and its focal form: images choose among texts, and texts among images."""
 
-import dataclasses
 import functools
 from typing import Literal, NamedTuple, Unpack
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from siglip_jax.losses.call import Options, call_on_pairs
+from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
 from siglip_jax.losses.pairs import Pairs, Tile
 from siglip_jax.losses.sums import ExpSum, Sums
@@ -49,7 +48,7 @@ def softmax_loss(
         The global loss, an fp32 scalar.
     """
     settings = checked_settings(focal_gamma, direction)
-    return call_on_pairs(_mean_loss, image, text, scale, 0.0, *settings, **options)
+    return run_on_devices(_mean_loss, *checked_pairs(image, text, scale, 0.0, **options), settings)
 
 
 def checked_settings(gamma: float, direction: Direction) -> tuple[float, tuple[float, float]]:
@@ -124,14 +123,6 @@ def _pair_function(tile: Tile, gamma: float) -> tuple[None, Array]:
     return None, gradient
 
 
-def _with_queries(pairs: Pairs, queries: list[_Query]) -> Pairs:
-    return dataclasses.replace(
-        pairs,
-        images=pairs.images._replace(statistics=queries[0]),
-        texts=pairs.texts._replace(statistics=queries[1]),
-    )
-
-
 def _local_loss(
     pairs: Pairs, gamma: float, shares: tuple[float, float]
 ) -> tuple[Array, None, Gradients]:
@@ -147,12 +138,12 @@ def _local_loss(
     if gamma != 0 and pairs.images.ids is not None:
         # The mean logit stands for a row's matches only if there is one, or the loss is linear.
         match_terms = functools.partial(_match_terms, gamma=gamma)
-        terms = list(_with_queries(pairs, queries).sum(match_terms)[1:])
+        terms = list(pairs.with_statistics(*queries).sum(match_terms)[1:])
     queries = [
         query._replace(slope=slope) for query, (_, slope) in zip(queries, terms, strict=True)
     ]
     pair_function = functools.partial(_pair_function, gamma=gamma)
-    _, gradients = sum_with_gradients(_with_queries(pairs, queries), pair_function)
+    _, gradients = sum_with_gradients(pairs.with_statistics(*queries), pair_function)
     return terms[0][0].sum() + terms[1][0].sum(), None, gradients
 
 

@@ -35,12 +35,32 @@ class ExpSum(NamedTuple):
         return ExpSum(peak, self.mass * jnp.exp(mine - peak) + other.mass * jnp.exp(theirs - peak))
 
 
+class Largest(NamedTuple):
+    """The k largest values of each row, in falling order. Zeros mean empty."""
+
+    values: Array
+    filled: Array
+
+    @classmethod
+    def of(cls, values: Array, valid: Array | bool, k: int) -> "Largest":
+        values = jnp.where(valid, values, -jnp.inf)
+        padding = (0, 0), (0, max(0, k - values.shape[1]))
+        top, _ = lax.top_k(jnp.pad(values, padding, constant_values=-jnp.inf), k)
+        return cls(top, top > -jnp.inf)
+
+    def sorted(self) -> Array:
+        return jnp.where(self.filled, self.values, -jnp.inf)
+
+    def plus(self, other: "Largest") -> "Largest":
+        return Largest.of(jnp.hstack([self.sorted(), other.sorted()]), True, self.values.shape[1])
+
+
 def add(left: Any, right: Any) -> Any:
     return jax.tree.map(
-        lambda a, b: a.plus(b) if isinstance(a, ExpSum) else a + b,
+        lambda a, b: a.plus(b) if isinstance(a, ExpSum | Largest) else a + b,
         left,
         right,
-        is_leaf=lambda node: isinstance(node, ExpSum),
+        is_leaf=lambda node: isinstance(node, ExpSum | Largest),
     )
 
 

@@ -1,4 +1,4 @@
-"""Multi-head attention without a mask.
+"""Multi-head attention.
 
 Axes: n examples, q queries, l positions, h heads, d the width of a head, w = h·d.
 """
@@ -22,16 +22,16 @@ class Attention(nnx.Module):
         self.heads = heads
         self.fused = fused
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Every position of `x` [n, l, w] attends to every other."""
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Every position of `x` [n, l, w] attends to every other, or to those in `mask` [n, l]."""
         query, key, value = map(
             self._split_heads, (self.query(x), self.key(x, add_bias=False), self.value(x))
         )
-        if self.fused and _cudnn_supports(query):
+        if self.fused and mask is None and _cudnn_supports(query):
             mixed = jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
         else:
             query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-            shares = _shares("nhqd,nhld->nhql", query * query.shape[-1] ** -0.5, key)
+            shares = _shares("nhqd,nhld->nhql", query * query.shape[-1] ** -0.5, key, mask)
             mixed = _product("nhql,nhld->nhqd", shares, value).swapaxes(1, 2)
         return self.out(mixed.reshape(x.shape))
 
@@ -59,10 +59,14 @@ def _product(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(axes, a, b, precision=precision_for(a))
 
 
-def _shares(axes: str, query: jax.Array, key: jax.Array) -> jax.Array:
+def _shares(
+    axes: str, query: jax.Array, key: jax.Array, mask: jax.Array | None = None
+) -> jax.Array:
     scores = jnp.einsum(
         axes, query, key, precision=precision_for(query), preferred_element_type=jnp.float32
     )
+    if mask is not None:
+        scores = jnp.where(mask[:, None, None, :], scores, jnp.finfo(scores.dtype).min)
     return jax.nn.softmax(scores).astype(query.dtype)
 
 

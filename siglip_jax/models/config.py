@@ -1,8 +1,9 @@
 """The sizes of a model, and how it is run."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from siglip_jax.errors import UserError
 
@@ -10,10 +11,22 @@ DTYPES = ("float32", "bfloat16", "float16")
 REMAT_POLICIES = ("none", "dots", "full")
 
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class LayerStyle(NamedTuple):
+    """How one family's transformer layers differ from another's. The defaults are SigLIP's."""
+
+    epsilon: float = 1e-6
+    exact_gelu: bool = False
+    norm_after: bool = False  # after each residual sum, not before each branch
+
+
 @dataclass(frozen=True)
 class ImageTowerConfig:
-    """A ViT with attention pooling. Its width is that of the embeddings."""
+    """SigLIP's ViT with attention pooling. Its width is that of the embeddings."""
 
+    kind: ClassVar[str] = "siglip"
     size: int
     patch_size: int
     width: int
@@ -35,11 +48,83 @@ class ImageTowerConfig:
     def length(self) -> int:
         return self.grid**2
 
+    @property
+    def style(self) -> LayerStyle:
+        return LayerStyle()
+
+
+@dataclass(frozen=True)
+class VitConfig(ImageTowerConfig):
+    """A ViT that is pooled at a class token and then projected, as from ViT, MAE and DINOv2."""
+
+    kind: ClassVar[str] = "vit"
+    projection: int = 256
+    norm_epsilon: float = 1e-12
+    layer_scale: bool = False
+    pixel_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    pixel_std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    @property
+    def style(self) -> LayerStyle:
+        return LayerStyle(self.norm_epsilon, exact_gelu=True)
+
+
+class Convolution(NamedTuple):
+    name: str
+    side: int
+    inputs: int
+    outputs: int
+    stride: int
+    grid: int  # the side of its output
+
+
+@dataclass(frozen=True)
+class ResNetConfig:
+    """A ResNet whose pooled features are projected. The defaults are ResNet-50's."""
+
+    kind: ClassVar[str] = "resnet"
+    size: int = 224
+    projection: int = 256
+    stem: int = 64
+    widths: tuple[int, ...] = (256, 512, 1024, 2048)
+    depths: tuple[int, ...] = (3, 4, 6, 3)
+    pixel_mean: tuple[float, ...] = IMAGENET_MEAN
+    pixel_std: tuple[float, ...] = IMAGENET_STD
+
+    def __post_init__(self) -> None:
+        _check_fields("image", self)
+
+    @property
+    def width(self) -> int:
+        return self.widths[-1]
+
+    def blocks(self) -> list[list[Convolution]]:
+        """The stem, and then the layers of each bottleneck."""
+        blocks = [[Convolution("stem", 7, 3, self.stem, 2, math.ceil(self.size / 2))]]
+        inputs, grid = self.stem, math.ceil(self.size / 4)
+        for stage, (width, depth) in enumerate(zip(self.widths, self.depths, strict=True)):
+            for index in range(depth):
+                name, narrow, stride = (
+                    f"{stage}/{index}",
+                    width // 4,
+                    2 if stage and not index else 1,
+                )
+                layers = [Convolution(f"{name}/reduce", 1, inputs, narrow, 1, grid)]
+                grid = math.ceil(grid / stride)
+                layers.append(Convolution(f"{name}/mix", 3, narrow, narrow, stride, grid))
+                layers.append(Convolution(f"{name}/expand", 1, narrow, width, 1, grid))
+                if inputs != width or stride != 1:
+                    layers.append(Convolution(f"{name}/shortcut", 1, inputs, width, stride, grid))
+                blocks.append(layers)
+                inputs = width
+        return blocks
+
 
 @dataclass(frozen=True)
 class TextTowerConfig:
-    """An unmasked transformer, pooled at its last position and projected to the image width."""
+    """SigLIP's unmasked transformer, pooled at its last position and projected."""
 
+    kind: ClassVar[str] = "siglip"
     length: int
     vocab_size: int
     width: int
@@ -50,22 +135,51 @@ class TextTowerConfig:
     def __post_init__(self) -> None:
         _check_tower("text", self)
 
+    @property
+    def style(self) -> LayerStyle:
+        return LayerStyle()
 
-TowerConfig = ImageTowerConfig | TextTowerConfig
+
+@dataclass(frozen=True)
+class BertConfig(TextTowerConfig):
+    """BERT, which ignores padding, pooled at its first token and projected."""
+
+    kind: ClassVar[str] = "bert"
+
+    @property
+    def style(self) -> LayerStyle:
+        return LayerStyle(1e-12, exact_gelu=True, norm_after=True)
+
+
+TowerConfig = ImageTowerConfig | TextTowerConfig  # the transformers
+IMAGE_KINDS: dict[str, Any] = {c.kind: c for c in (ImageTowerConfig, VitConfig, ResNetConfig)}
+TEXT_KINDS: dict[str, Any] = {c.kind: c for c in (TextTowerConfig, BertConfig)}
+
+
+def _check_fields(name: str, tower: Any) -> None:
+    for field in dataclasses.fields(tower):
+        value = getattr(tower, field.name)
+        if field.type is int and (not isinstance(value, int) or value < 1):
+            raise UserError(f"{name} {field.name} is {value!r}; it must be a positive integer")
+        if isinstance(value, list):  # from JSON; `jit` needs a config that can be hashed
+            object.__setattr__(tower, field.name, tuple(value))
 
 
 def _check_tower(name: str, tower: TowerConfig) -> None:
-    for field, value in dataclasses.asdict(tower).items():
-        if not isinstance(value, int) or value < 1:
-            raise UserError(f"{name} {field} is {value!r}; it must be a positive integer")
+    _check_fields(name, tower)
     if tower.width % tower.heads:
         raise UserError(f"{name} width {tower.width} is no multiple of its {tower.heads} heads")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    image: ImageTowerConfig
+    image: ImageTowerConfig | ResNetConfig
     text: TextTowerConfig
+
+    @property
+    def width(self) -> int:
+        """Of the embeddings."""
+        return getattr(self.image, "projection", self.image.width)
 
 
 @dataclass(frozen=True)
@@ -140,4 +254,8 @@ PRESETS: dict[str, ModelConfig] = {
     "So400m/16": _preset("So400m", 16, 256),
     "So400m/14": _preset("So400m", 14, 224),
     "g-opt/16": _preset("g-opt", 16, 256, text="So400m", vocab_size=256_000),
+    "ResNet-50+BERT": ModelConfig(ResNetConfig(), BertConfig(64, 30_522, *VARIANTS["B"])),
+    "ViT+BERT": ModelConfig(
+        VitConfig(224, 16, *VARIANTS["B"]), BertConfig(64, 30_522, *VARIANTS["B"])
+    ),
 }

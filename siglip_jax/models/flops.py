@@ -1,12 +1,26 @@
 """The FLOPs of one example's forward pass: the matrix products that are really computed."""
 
-from siglip_jax.models.config import PLAIN, Compute, ModelConfig, TowerConfig
+from siglip_jax.models.config import (
+    PLAIN,
+    BertConfig,
+    Compute,
+    ModelConfig,
+    ResNetConfig,
+    TowerConfig,
+    VitConfig,
+)
 
 
 def image_flops(config: ModelConfig, compute: Compute = PLAIN) -> float:
     image = config.image
+    head = 2 * image.width * config.width
+    if isinstance(image, ResNetConfig):
+        layers = [layer for block in image.blocks() for layer in block]
+        return float(head + sum(2 * (c.grid * c.side) ** 2 * c.inputs * c.outputs for c in layers))
     patches = compute.kept_patches(image)
     embedding = 2 * patches * 3 * image.patch_size**2 * image.width
+    if isinstance(image, VitConfig):
+        return float(embedding + _pooled_at_last(image, patches + 1) + head)
     # The probe's query is the same for all examples, so only the value and output kernels count.
     pool = _one_query(image, patches, kernels=2)
     return float(embedding + image.depth * _layer(image, patches) + pool)
@@ -14,8 +28,14 @@ def image_flops(config: ModelConfig, compute: Compute = PLAIN) -> float:
 
 def text_flops(config: ModelConfig) -> float:
     text = config.text
-    layers = (text.depth - 1) * _layer(text, text.length) + _one_query(text, text.length, kernels=4)
-    return float(layers + 2 * text.width * config.image.width)
+    head = 2 * text.width * config.width
+    if isinstance(text, BertConfig):
+        return float(text.depth * _layer(text, text.length) + head)
+    return float(_pooled_at_last(text, text.length) + head)
+
+
+def _pooled_at_last(tower: TowerConfig, length: int) -> int:
+    return (tower.depth - 1) * _layer(tower, length) + _one_query(tower, length, kernels=4)
 
 
 def _layer(tower: TowerConfig, length: int) -> int:

@@ -8,8 +8,6 @@ from flax import nnx
 
 from siglip_jax.models.parameters import Weights
 
-NORM_EPSILON = 1e-6
-
 # One PRNG key per example, or None for no randomness.
 Keys = jax.Array | None
 
@@ -65,7 +63,8 @@ class Linear(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, weights: Weights):
+    def __init__(self, weights: Weights, epsilon: float):
+        self.epsilon = epsilon
         self.scale = nnx.Param(weights["scale"])
         self.bias = nnx.Param(weights["bias"])
 
@@ -73,14 +72,17 @@ class LayerNorm(nnx.Module):
         wide = x.astype(jnp.float32)
         centred = wide - wide.mean(-1, keepdims=True)
         variance = jnp.square(centred).mean(-1, keepdims=True)
-        y = centred * jax.lax.rsqrt(variance + NORM_EPSILON) * self.scale[...] + self.bias[...]
+        y = centred * jax.lax.rsqrt(variance + self.epsilon) * self.scale[...] + self.bias[...]
         return y.astype(x.dtype)
 
 
 class Mlp(nnx.Module):
-    def __init__(self, weights: Weights):
+    def __init__(self, weights: Weights, exact_gelu: bool = False):
+        self.exact_gelu = exact_gelu
         self.up = Linear(under("up", weights))
         self.down = Linear(under("down", weights))
 
     def __call__(self, x: jax.Array, rate: float = 0.0, keys: Keys = None) -> jax.Array:
-        return self.down(dropout(jax.nn.gelu(self.up(x), approximate=True), rate, keys))
+        return self.down(
+            dropout(jax.nn.gelu(self.up(x), approximate=not self.exact_gelu), rate, keys)
+        )

@@ -1,5 +1,6 @@
 """Every weight of a model: its name, its shape and big_vision's initialiser for it."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -7,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
-from siglip_jax.models.config import ModelConfig, TowerConfig
+from siglip_jax.models.config import (
+    ImageTowerConfig,
+    ModelConfig,
+    ResNetConfig,
+    TextTowerConfig,
+    TowerConfig,
+    VitConfig,
+)
 
 # Flat and float32. Layers are stacked on a leading axis under "image/layers/" and "text/layers/".
 # Exactly the matrices that take weight decay end in "/kernel", and each is [in, out].
@@ -33,26 +41,67 @@ def init_weights(config: ModelConfig, key: jax.Array) -> Weights:
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    return {
-        name: jax.ShapeDtypeStruct(parameter.shape, jnp.float32)
-        for name, parameter in _model(config).items()
-    }
+    return _shapes(_model(config))
+
+
+def trunk_shapes(tower: TowerConfig | ResNetConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of one tower without its projection head."""
+    return _shapes(_text(tower) if isinstance(tower, TextTowerConfig) else _image(tower))
+
+
+def _shapes(parameters: Parameters) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for name, p in parameters.items()}
 
 
 def _model(config: ModelConfig) -> Parameters:
     image, text = config.image, config.text
-    lecun = initializers.lecun_normal()
+    # Orthogonal, so that a head as wide as a pretrained tower keeps all its similarities.
+    image_head = _linear("image/head", (image.width, config.width), initializers.orthogonal())
     return {
         "log_scale": Parameter((), initializers.constant(math.log(10))),
         "bias": Parameter((), initializers.constant(-10)),
-        **_linear("image/patches", (3 * image.patch_size**2, image.width), lecun),
-        **_transformer("image", image),
-        "image/pool/probe": Parameter((1, image.width), initializers.xavier_uniform()),
-        **_attention_and_mlp("image/pool", image),
-        "text/tokens": _embeddings(text.vocab_size, text.width),
-        **_transformer("text", text),
-        **_linear("text/head", (text.width, image.width), lecun),
+        **_image(image),
+        **({} if image.kind == "siglip" else image_head),
+        **_text(text),
+        **_linear("text/head", (text.width, config.width), initializers.lecun_normal()),
     }
+
+
+def _image(image: ImageTowerConfig | ResNetConfig) -> Parameters:
+    if isinstance(image, ResNetConfig):
+        return _resnet(image)
+    patches = 3 * image.patch_size**2, image.width
+    parameters = _linear("image/patches", patches, initializers.lecun_normal())
+    parameters |= _transformer("image", image)
+    if not isinstance(image, VitConfig):
+        parameters["image/pool/probe"] = Parameter((1, image.width), initializers.xavier_uniform())
+        return parameters | _attention_and_mlp("image/pool", image)
+    parameters["image/class"] = Parameter((image.width,), initializers.normal(0.02))
+    if image.layer_scale:
+        gain = Parameter((image.depth, image.width), initializers.ones)
+        parameters |= {"image/layers/attention_gain": gain, "image/layers/mlp_gain": gain}
+    return parameters
+
+
+def _text(text: TextTowerConfig) -> Parameters:
+    return {"text/tokens": _embeddings(text.vocab_size, text.width), **_transformer("text", text)}
+
+
+def _resnet(image: ResNetConfig) -> Parameters:
+    parameters = {}
+    for name, side, inputs, outputs, *_ in itertools.chain(*image.blocks()):
+        # Each block starts as the identity.
+        scale = initializers.zeros if name.endswith("expand") else initializers.ones
+        parameters |= {
+            f"image/{name}/kernel": Parameter(
+                (side**2 * inputs, outputs), initializers.he_normal()
+            ),
+            f"image/{name}/scale": Parameter((outputs,), scale),
+            f"image/{name}/bias": Parameter((outputs,), initializers.zeros),
+            f"image/{name}/running_mean": Parameter((outputs,), initializers.zeros),
+            f"image/{name}/running_var": Parameter((outputs,), initializers.ones),
+        }
+    return parameters
 
 
 def _transformer(name: str, tower: TowerConfig) -> Parameters:

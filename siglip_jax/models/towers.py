@@ -1,4 +1,4 @@
-"""The image tower and the text tower."""
+"""SigLIP's two towers, and the ViT with a class token."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,10 @@ from flax import nnx
 
 from siglip_jax.errors import UserError
 from siglip_jax.models.attention import Attention
-from siglip_jax.models.config import Compute, ImageTowerConfig, TextTowerConfig
+from siglip_jax.models.config import Compute, ImageTowerConfig, TextTowerConfig, VitConfig
 from siglip_jax.models.layers import Keys, LayerNorm, Linear, Mlp, dropout, fold_in, under
 from siglip_jax.models.parameters import Weights
+from siglip_jax.models.pixels import checked_pixels, signed, standardised
 from siglip_jax.models.transformer import Layers
 
 # Where an example's key is used. They differ, so one key may serve a picture and its caption.
@@ -18,10 +19,10 @@ PATCH_DROP, PATCH_DROPOUT, IMAGE_LAYERS, TEXT_LAYERS = range(4)
 class AttentionPool(nnx.Module):
     """A learned probe attends to all patches."""
 
-    def __init__(self, weights: Weights, heads: int):
+    def __init__(self, weights: Weights, config: ImageTowerConfig):
         self.probe = nnx.Param(weights["probe"])
-        self.attention = Attention(under("attention", weights), heads, fused=False)
-        self.mlp_norm = LayerNorm(under("mlp_norm", weights))
+        self.attention = Attention(under("attention", weights), config.heads, fused=False)
+        self.mlp_norm = LayerNorm(under("mlp_norm", weights), config.style.epsilon)
         self.mlp = Mlp(under("mlp", weights))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -29,46 +30,68 @@ class AttentionPool(nnx.Module):
         return pooled + self.mlp(self.mlp_norm(pooled))
 
 
-class ImageTower(nnx.Module):
+class PatchTransformer(nnx.Module):
+    """What the ViTs have in common."""
+
     def __init__(self, weights: Weights, config: ImageTowerConfig, compute: Compute):
         self.config = config
         self.compute = compute
         self.patches = Linear(under("patches", weights))
         self.positions = nnx.Param(weights["positions"])
         self.layers = Layers(under("layers", weights), config, compute)
-        self.norm = LayerNorm(under("norm", weights))
-        self.pool = AttentionPool(under("pool", weights), config.heads)
+        self.norm = LayerNorm(under("norm", weights), config.style.epsilon)
 
-    def __call__(self, pixels: jax.Array, keys: Keys = None) -> jax.Array:
+    def _embed_patches(self, pixels: jax.Array, keys: Keys) -> jax.Array:
         patches = self._cut(pixels)
         positions = jnp.asarray(self.positions[...])
         if self.compute.patch_drop and (patch_keys := fold_in(keys, PATCH_DROP)) is not None:
             kept = jax.vmap(self._choose_patches)(patch_keys)
             patches = jnp.take_along_axis(patches, kept[..., None], axis=1)
             positions = positions[kept]
-        if patches.dtype == jnp.uint8:
-            patches = patches.astype(jnp.float32) / 127.5 - 1
         dtype = self.compute.dtype
-        x = self.patches(patches.astype(dtype)) + positions.astype(dtype)
-        x = dropout(x, self.compute.dropout, fold_in(keys, PATCH_DROPOUT))
-        return self.pool(self.norm(self.layers(x, fold_in(keys, IMAGE_LAYERS))))
+        x = self.patches(signed(patches).astype(dtype)) + positions.astype(dtype)
+        return dropout(x, self.compute.dropout, fold_in(keys, PATCH_DROPOUT))
 
     def _cut(self, pixels: jax.Array) -> jax.Array:
         """[N, size, size, 3] to [N, patches, patch·patch·3]."""
-        size, grid, patch = self.config.size, self.config.grid, self.config.patch_size
-        usable = pixels.dtype == jnp.uint8 or jnp.issubdtype(pixels.dtype, jnp.floating)
-        if pixels.shape[1:] != (size, size, 3) or not usable:
-            raise UserError(
-                f"pixels are {pixels.dtype}{list(pixels.shape)}; this model takes "
-                f"[N, {size}, {size}, 3], as uint8 or as floats in [-1, 1]"
-            )
-        covered = jnp.asarray(pixels)[:, : grid * patch, : grid * patch]
+        grid, patch = self.config.grid, self.config.patch_size
+        covered = pixels[:, : grid * patch, : grid * patch]
         rows = covered.reshape(-1, grid, patch, grid, patch * 3)
         return rows.swapaxes(2, 3).reshape(-1, grid * grid, patch * patch * 3)
 
     def _choose_patches(self, key: jax.Array) -> jax.Array:
         shuffled = jax.random.permutation(key, self.config.length)
         return shuffled[: self.compute.kept_patches(self.config)]
+
+
+class ImageTower(PatchTransformer):
+    def __init__(self, weights: Weights, config: ImageTowerConfig, compute: Compute):
+        super().__init__(weights, config, compute)
+        self.pool = AttentionPool(under("pool", weights), config)
+
+    def __call__(self, pixels: jax.Array, keys: Keys = None) -> jax.Array:
+        x = self._embed_patches(checked_pixels(pixels, self.config.size), keys)
+        return self.pool(self.norm(self.layers(x, fold_in(keys, IMAGE_LAYERS))))
+
+
+class VitTower(PatchTransformer):
+    config: VitConfig
+
+    def __init__(self, weights: Weights, config: VitConfig, compute: Compute):
+        super().__init__(weights, config, compute)
+        self.class_token = nnx.Param(weights["class"])
+        self.head = Linear(under("head", weights))
+
+    def __call__(self, pixels: jax.Array, keys: Keys = None) -> jax.Array:
+        return self.head(self.features(pixels, keys))
+
+    def features(self, pixels: jax.Array, keys: Keys = None) -> jax.Array:
+        """The class token's final state. It goes last, where the last layer costs least."""
+        pixels = standardised(checked_pixels(pixels, self.config.size), self.config)
+        x = self._embed_patches(pixels, keys)
+        token = jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape)
+        x = jnp.concatenate([x, token], axis=1)
+        return self.norm(self.layers.last_position(x, fold_in(keys, IMAGE_LAYERS)))
 
 
 class TextTower(nnx.Module):
@@ -78,7 +101,7 @@ class TextTower(nnx.Module):
         self.tokens = nnx.Param(weights["tokens"])
         self.positions = nnx.Param(weights["positions"])
         self.layers = Layers(under("layers", weights), config, compute)
-        self.norm = LayerNorm(under("norm", weights))
+        self.norm = LayerNorm(under("norm", weights), config.style.epsilon)
         self.head = Linear(under("head", weights))
 
     def __call__(self, tokens: jax.Array, keys: Keys = None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The stack of pre-norm layers that both towers share."""
+"""The stack of layers that all transformer towers share."""
 
 from collections.abc import Callable
 
@@ -11,22 +11,31 @@ from siglip_jax.models.config import Compute, TowerConfig
 from siglip_jax.models.layers import Keys, LayerNorm, Mlp, dropout, fold_in, under
 from siglip_jax.models.parameters import Weights
 
+Mask = jax.Array | None
+
 
 class Block(nnx.Module):
-    def __init__(self, weights: Weights, heads: int, compute: Compute):
-        self.attention_norm = LayerNorm(under("attention_norm", weights))
-        self.attention = Attention(under("attention", weights), heads, compute.fused_attention)
-        self.mlp_norm = LayerNorm(under("mlp_norm", weights))
-        self.mlp = Mlp(under("mlp", weights))
+    def __init__(self, weights: Weights, tower: TowerConfig, compute: Compute):
+        epsilon, exact_gelu, self.norm_after = tower.style
+        self.attention_norm = LayerNorm(under("attention_norm", weights), epsilon)
+        self.attention = Attention(
+            under("attention", weights), tower.heads, compute.fused_attention
+        )
+        self.mlp_norm = LayerNorm(under("mlp_norm", weights), epsilon)
+        self.mlp = Mlp(under("mlp", weights), exact_gelu)
+        self.gains = nnx.Dict({k: nnx.Param(v) for k, v in weights.items() if k.endswith("_gain")})
         self.rate = compute.dropout
         self.sharding = compute.layer_sharding
 
-    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
+    def __call__(self, x: jax.Array, keys: Keys, mask: Mask) -> jax.Array:
         block = self._gathered()
-        return block._add_branches(x, block.attention(block.attention_norm(x)), keys)
+        if not self.norm_after:
+            return block._add_branches(x, block.attention(block.attention_norm(x), mask), keys)
+        x = block.attention_norm(x + dropout(block.attention(x, mask), self.rate, fold_in(keys, 0)))
+        return block.mlp_norm(x + dropout(block.mlp(x), self.rate, fold_in(keys, 2)))
 
     def last_position(self, x: jax.Array, keys: Keys) -> jax.Array:
-        """`self(x)[:, -1]`, without the work for the other positions."""
+        """`self(x)[:, -1]` of an unmasked pre-norm layer, without the other positions' work."""
         block = self._gathered()
         normed = block.attention_norm(x)
         return block._add_branches(x[:, -1], block.attention.pool(normed[:, -1], normed), keys)
@@ -36,14 +45,17 @@ class Block(nnx.Module):
         return jax.lax.with_sharding_constraint(self, self.sharding) if self.sharding else self
 
     def _add_branches(self, x: jax.Array, attended: jax.Array, keys: Keys) -> jax.Array:
-        x += dropout(attended, self.rate, fold_in(keys, 0))
+        x += dropout(self._gained("attention_gain", attended), self.rate, fold_in(keys, 0))
         mixed = self.mlp(self.mlp_norm(x), self.rate, fold_in(keys, 1))
-        return x + dropout(mixed, self.rate, fold_in(keys, 2))
+        return x + dropout(self._gained("mlp_gain", mixed), self.rate, fold_in(keys, 2))
+
+    def _gained(self, name: str, branch: jax.Array) -> jax.Array:
+        return branch * self.gains[name][...].astype(branch.dtype) if name in self.gains else branch
 
 
 # Under `jit`, so that unrolled layers are traced once between them.
 _run_block = jax.jit(Block.__call__)
-_RUN_BLOCK: dict[str, Callable[[Block, jax.Array, Keys], jax.Array]] = {
+_RUN_BLOCK: dict[str, Callable[[Block, jax.Array, Keys, Mask], jax.Array]] = {
     "none": _run_block,
     "dots": jax.checkpoint(
         _run_block, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable
@@ -62,14 +74,13 @@ class Layers(nnx.Module):
             # Iterating over an array unstacks it at once, so its gradient is one concatenation.
             layers = zip(*weights.values(), strict=True)
             self.blocks = nnx.List(
-                Block(dict(zip(weights, layer, strict=True)), tower.heads, compute)
-                for layer in layers
+                Block(dict(zip(weights, layer, strict=True)), tower, compute) for layer in layers
             )
         else:
-            self.stacked = Block(weights, tower.heads, compute)
+            self.stacked = Block(weights, tower, compute)
 
-    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
-        return self._first(self.depth, x, keys)
+    def __call__(self, x: jax.Array, keys: Keys, mask: Mask = None) -> jax.Array:
+        return self._first(self.depth, x, keys, mask)
 
     def last_position(self, x: jax.Array, keys: Keys) -> jax.Array:
         """`self(x)[:, -1]`, which needs little of the last layer."""
@@ -77,16 +88,16 @@ class Layers(nnx.Module):
         block = self.blocks[last] if self.compute.unroll else self._slice(last)
         return block.last_position(self._first(last, x, keys), fold_in(keys, last))
 
-    def _first(self, count: int, x: jax.Array, keys: Keys) -> jax.Array:
+    def _first(self, count: int, x: jax.Array, keys: Keys, mask: Mask = None) -> jax.Array:
         run = _RUN_BLOCK[self.compute.remat]
         if self.compute.unroll:
             for index in range(count):
-                x = run(self.blocks[index], x, fold_in(keys, index))
+                x = run(self.blocks[index], x, fold_in(keys, index), mask)
             return x
 
         def step(x: jax.Array, layer: tuple[Block, jax.Array]) -> tuple[jax.Array, None]:
             block, index = layer
-            return run(block, x, fold_in(keys, index)), None
+            return run(block, x, fold_in(keys, index), mask), None
 
         return jax.lax.scan(step, x, (self._slice(slice(count)), jnp.arange(count)))[0]
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from siglip_jax.models.config import PLAIN, Compute, ModelConfig
+from siglip_jax.models.config import PLAIN, Compute, ModelConfig, ResNetConfig
 from siglip_jax.models.parameters import Weights, init_weights, weight_shapes
 from siglip_jax.models.siglip import SigLIP
 
@@ -21,6 +21,8 @@ def resize_positions(
 ) -> tuple[ModelConfig, Weights]:
     """The model for images of `size` pixels, its position embeddings resampled bilinearly."""
     old, new = config.image, dataclasses.replace(config.image, size=size)
+    if isinstance(old, ResNetConfig) or isinstance(new, ResNetConfig):  # It has no positions.
+        return dataclasses.replace(config, image=new), weights
     grid = weights["image/positions"].reshape(old.grid, old.grid, old.width)
     resized = jax.image.resize(grid, (new.grid, new.grid, new.width), "bilinear")
     positions = {"image/positions": resized.reshape(new.length, new.width)}

@@ -28,6 +28,7 @@ class TowerSizes:
 class ImageSizes(TowerSizes):
     size: int | None = None  # with `init`, position embeddings are resized to suit
     patch_size: int | None = None
+    projection: int | None = None  # the embeddings' width, for a tower with a head
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class ModelChoice:
     preset: str = "B/16"  # for the towers that `init` does not supply
     image: ImageSizes = ImageSizes()
     text: TextSizes = TextSizes()
+    image_tower: str | None = None  # a transformers ResNet, ViT, MAE or DINOv2 to start from
+    text_tower: str | None = None  # a transformers BERT to start from
     tokenizer: str | None = None  # a MODEL to borrow it from; by default learnt from the captions
 
 
@@ -56,24 +59,61 @@ class ComputeConfig:
 @dataclass(frozen=True)
 class LossConfig:
     kind: Literal["sigmoid", "softmax"] = "sigmoid"
-    # Where t and b start. By default: as in `init`, or else t = 10 (1/0.07 for softmax) and b
-    # calibrated on the first batch.
-    scale: float | None = None
-    bias: float | Literal["calibrated", "prior"] | None = None
     match_repeats: bool = True  # pairs that share a picture or a caption count as matches
-    focal_gamma: float = 0.0  # softmax only
+
+    # Where t and b start. By default: as in `init`, or else t = 10 (1/0.07 for softmax) and b
+    # calibrated on the first batch. With "none", b is 0 for good.
+    scale: float | Literal["teacher"] | None = None
+    bias: float | Literal["calibrated", "prior", "teacher", "none"] | None = None
+    scale_policy: Literal["learned", "frozen", "dynamic"] = "learned"
+    bias_policy: Literal["learned", "frozen", "reset"] = "learned"
+    policy_every: int = 1000  # steps between resets of b, and between updates of a dynamic t
+    class_bias: bool = False  # a further bias for each class, from its frequency
+
+    focal_gamma: float = 0.0
+    direction: Literal["both", "image_to_text", "text_to_image"] = "both"
+    negatives: Literal["all", "hardest", "easiest", "random"] = "all"
+    keep: int | None = None  # negatives for each image, unless all are kept
+
+    teacher: str | None = None  # a MODEL to distil, or to take t or b from
+    teacher_weight: float = 1.0  # of the distillation loss
+    label_weight: float = 1.0  # of the loss on the pairs themselves; 0 leaves only distillation
 
     def __post_init__(self) -> None:
+        scale, bias = (x if isinstance(x, float) else 1.0 for x in (self.scale, self.bias))
+        is_sigmoid, distils = self.kind == "sigmoid", bool(self.teacher and self.teacher_weight)
+        sigmoid_only = {
+            "negatives": self.negatives != "all",
+            "bias_policy": self.bias_policy != "learned",
+            "teacher": distils,
+        }
         _require(
             "loss.",
             {
-                "scale must be positive": self.scale is None or 0 < self.scale < math.inf,
-                "bias must be finite": not isinstance(self.bias, float) or math.isfinite(self.bias),
+                f"{key} needs loss.kind sigmoid": is_sigmoid or not on
+                for key, on in sigmoid_only.items()
+            }
+            | {
+                "direction needs loss.kind softmax": not is_sigmoid or self.direction == "both",
+                "scale must be positive": 0 < scale < math.inf,
+                "bias must be finite": math.isfinite(bias),
+                "bias none cannot be reset": (self.bias, self.bias_policy) != ("none", "reset"),
+                "policy_every must be positive": self.policy_every > 0,
                 "focal_gamma must not be negative": self.focal_gamma >= 0,
-                "focal_gamma needs loss.kind softmax": self.kind == "softmax"
-                or not self.focal_gamma,
+                "negatives and loss.keep go together": (self.negatives == "all") == (not self.keep),
+                "keep must be positive": self.keep is None or self.keep > 0,
+                "teacher is not set": bool(self.teacher)
+                or "teacher" not in (self.scale, self.bias),
+                "weights must not be negative": min(self.label_weight, self.teacher_weight) >= 0,
+                "label_weight 0 needs a loss.teacher": distils or self.label_weight > 0,
             },
         )
+
+    def learns(self, name: str) -> bool:
+        """Whether the optimiser moves "log_scale", or "bias"."""
+        if name == "log_scale":
+            return self.scale_policy == "learned"
+        return self.kind == "sigmoid" and self.bias != "none" and self.bias_policy != "frozen"
 
 
 @dataclass(frozen=True)
@@ -85,15 +125,19 @@ class OptimizerConfig:
     b1: float = 0.9
     b2: float = 0.95
     clip_norm: float = 1.0
-    image_lr_factor: float = 1.0
+    # By default, a pretrained image tower beside new weights gets 0.1 of the rate and no decay.
+    image_lr_factor: float | None = None
     text_lr_factor: float = 1.0
-    decay_image: bool = True  # the paper turns this off for a pretrained image tower
+    decay_image: bool | None = None
 
     def __post_init__(self) -> None:
         rates = "learning_rate", "weight_decay", "image_lr_factor", "text_lr_factor"
         _require(
             "optimizer.",
-            {f"{name} must be 0 or more": 0 <= getattr(self, name) < math.inf for name in rates}
+            {
+                f"{name} must be 0 or more": 0 <= (getattr(self, name) or 0) < math.inf
+                for name in rates
+            }
             | {
                 "warmup is a share of the steps, from 0 to 1": 0 <= self.warmup <= 1,
                 "b1 and b2 must be at least 0 and below 1": 0 <= self.b1 < 1 and 0 <= self.b2 < 1,
@@ -164,18 +208,31 @@ class TrainConfig:
         for name in _POSITIVE:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UserError(f"{name} must be positive, not {value}")
-        builds_on_a_model = self.lock_image or self.lora_rank or not self.init_text
-        if not self.init and (builds_on_a_model or self.init == ""):
+        needs_init = self.lora_rank or not self.init_text or self.init == ""
+        if not self.init and (needs_init or (self.lock_image and not self.model.image_tower)):
             raise UserError("this config starts from a trained model: give it with --init MODEL")
+        has_image, has_text = bool(self.init), bool(self.init and self.init_text)
         _require(
             "",
             {
                 "set steps or epochs": bool(self.steps or self.epochs),
                 "batch_size must be at least 2, to hold a negative": min(self.batch_sizes) >= 2,
                 "seed must be from 0 to 2**31 - 1": 0 <= self.seed < 2**31,
+                "init and model.image_tower both give an image tower": not (
+                    has_image and self.model.image_tower
+                ),
+                "model.text_tower needs init_text false": not (has_text and self.model.text_tower),
+                "loss.class_bias and data.stratify correct the same imbalance": not (
+                    self.loss.class_bias and self.data.stratify
+                ),
                 "lora_rank needs init_text true": self.init_text or not self.lora_rank,
             },
         )
+
+    @property
+    def image_pretrained_apart(self) -> bool:
+        """Whether the image tower is trained already, but not against this text tower."""
+        return bool(self.model.image_tower or not self.init_text)
 
     @property
     def batch_sizes(self) -> set[int]:

@@ -5,6 +5,7 @@ import difflib
 import re
 import typing
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import draccus
@@ -12,7 +13,7 @@ import yaml
 from etils import epath
 
 from siglip_jax.errors import UserError
-from siglip_jax.shipped import CONFIGS, training_configs
+from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.train.config import TrainConfig
 
 # Dotted keys and their values, such as {"optimizer.learning_rate": 0.001}.
@@ -33,27 +34,30 @@ KEY_TYPES = _key_types(TrainConfig)
 def load_config(name: epath.PathLike, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
     """A YAML file or a shipped config, with `overrides`: dotted keys, to values or to text."""
     changes = {key: _from_command_line(key, value) for key, value in (overrides or {}).items()}
-    settings = _overlay(read_settings(name), changes)
+    settings = _overlay(_read_settings(find_config(name)), changes)
     return _build(TrainConfig, {key: _decode(key, value) for key, value in settings.items()})
 
 
-def read_settings(name: epath.PathLike, extended_by: tuple[epath.Path, ...] = ()) -> Settings:
-    """The keys that a file sets, on top of those of the config that it `extends`."""
-    path = extended_by[-1].parent / name if extended_by else epath.Path(name)
-    if not path.exists() or path.is_dir():
-        path = epath.Path(CONFIGS / f"{name}.yaml")
-    if not path.exists():
-        raise UserError(
-            f"{name} is neither a file nor a shipped config ({', '.join(training_configs())})"
-        )
-    if path in extended_by:
-        raise UserError(f"{path} extends itself")
+def find_config(
+    name: epath.PathLike, beside: epath.Path | None = None, shipped: Path = CONFIGS
+) -> epath.Path:
+    """A file, which another may name relative to itself, or else a shipped config."""
+    for path in (
+        beside.parent / name if beside else epath.Path(name),
+        epath.Path(shipped / f"{name}.yaml"),
+    ):
+        if path.exists() and not path.is_dir():
+            return path
+    raise UserError(
+        f"{name} is neither a file nor a shipped config ({', '.join(names_in(shipped))})"
+    )
+
+
+def read_yaml(path: epath.Path) -> dict[str, Any]:
     document = _parse_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(document, dict):
         raise UserError(f"{path} must hold `key: value` lines")
-    base = document.pop("extends", None)
-    inherited = read_settings(str(base), (*extended_by, path)) if base else {}
-    return _overlay(inherited, flatten(document))
+    return document
 
 
 def to_yaml(config: TrainConfig) -> str:
@@ -70,6 +74,17 @@ def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
         elif value or not is_section:
             settings[key] = value
     return settings
+
+
+def _read_settings(path: epath.Path, extended_by: tuple[epath.Path, ...] = ()) -> Settings:
+    """The keys that a file sets, on top of those of the config that it `extends`."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself")
+    document = read_yaml(path)
+    if (base := document.pop("extends", None)) is None:
+        return flatten(document)
+    inherited = _read_settings(find_config(str(base), path), (*extended_by, path.resolve()))
+    return _overlay(inherited, flatten(document))
 
 
 def _overlay(base: Settings, changes: Settings) -> Settings:
@@ -98,7 +113,9 @@ def _decode(key: str, value: Any) -> Any:
         return None
     # draccus would take null for anything, true for 1, and a text for a list of its letters.
     is_list = any(typing.get_origin(option) is tuple for option in (hint, *allowed))
-    fits = isinstance(value, bool) == (hint is bool) and isinstance(value, list | tuple) == is_list
+    fits = (
+        isinstance(value, bool) == (bool in allowed) and isinstance(value, list | tuple) == is_list
+    )
     try:
         if fits and value is not None:
             return draccus.decode(hint, value)

@@ -11,7 +11,7 @@ from siglip_jax.train.model_choice import model_config
 from siglip_jax.train.objective import abstract_batch
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state
-from siglip_jax.train.step import jit_step
+from siglip_jax.train.step import jit_step, memory_needs
 from siglip_jax.train.throughput import step_flops
 
 
@@ -29,14 +29,16 @@ def dry_run(config: TrainConfig) -> Needs:
     model = model_config(config, read_spec(config.init).config if config.init else None)
     plan = Plan(config, model, training_mesh(config.compute.fsdp), cached_images=may_cache(config))
     state = abstract_state(plan)
-    memory = jit_step(plan).lower(state, abstract_batch(plan)).compile().memory_analysis()
+    teacher_width = read_spec(config.loss.teacher).config.width if config.loss.teacher else None
+    step = jit_step(plan).lower(state, abstract_batch(plan, teacher_width)).compile()
+    resident, working = memory_needs(step)
     return Needs(
         devices=plan.mesh.size,
         parameters=_count(state.weights),
         trained_parameters=_count(plan.trained(state.weights)),
         step_flops=step_flops(plan, config.batch_size),
-        resident_bytes=memory.argument_size_in_bytes,
-        working_bytes=memory.temp_size_in_bytes,
+        resident_bytes=resident,
+        working_bytes=working,
     )
 
 

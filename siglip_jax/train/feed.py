@@ -3,21 +3,23 @@
 import contextlib
 import logging
 import time
-from collections.abc import Generator
 from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import logit
 
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.pipeline import TrainBatch, training_batches
-from siglip_jax.data.sources import Source
+from siglip_jax.data.records import IndexedSource, Source
+from siglip_jax.errors import UserError
 from siglip_jax.losses import wide_ids
 from siglip_jax.sharding import gather_json, row_sharding
 from siglip_jax.train.cluster import failing_together
 from siglip_jax.train.image_cache import ImageCache
 from siglip_jax.train.objective import Batch
 from siglip_jax.train.plan import Plan
+from siglip_jax.train.teacher import TeacherModel
 
 MAX_NAMED_SKIPS = 20
 
@@ -35,6 +37,10 @@ class Feed(contextlib.AbstractContextManager):
         self._plan, self._spec, self._source = plan, spec, source
         self._position: Any = None
         self._named: set[str] = set()
+        with failing_together():
+            name = plan.config.loss.teacher
+            self._teacher = TeacherModel(plan, name) if name else None
+            self._offsets = _class_offsets(source) if plan.config.loss.class_bias else None
         self._open(plan.config.batch_size_at(step), positions)
 
     def positions(self) -> list[Any]:
@@ -44,43 +50,66 @@ class Feed(contextlib.AbstractContextManager):
     def next(self, step: int) -> Batch:
         """The batch that follows `step` finished steps."""
         if (size := self._plan.config.batch_size_at(step)) != self._size:
-            self._batches.close()
+            self.__exit__()
             self._open(size, self.positions())
         start = time.perf_counter()
-        local = next(self._batches)
+        local, *for_teacher = map(next, self._streams)
         self.seconds_waited += time.perf_counter() - start
         self._position = local.position
         self._name_skipped(local)
+        batch = self._on_devices(local)
+        if self._teacher:
+            batch = batch._replace(teacher=self._teacher(self._on_devices(*for_teacher)))
+        return batch
+
+    def __exit__(self, *_: Any) -> None:
+        for stream in self._streams:
+            stream.close()
+
+    def _open(self, size: int, positions: list[Any] | None) -> None:
+        """The teacher's stream draws the same pairs and crops, and prepares them in its own way."""
+        config, self._size = self._plan.config, size
+        wanted = [(self._spec, not self._plan.cached_images)]
+        wanted += [(self._teacher.spec, True)] if self._teacher else []
+        with failing_together():
+            self._streams = [
+                training_batches(
+                    self._source,
+                    config.data,
+                    spec.image,
+                    spec.tokenizer,
+                    batch_size=size,
+                    seed=config.seed,
+                    host=jax.process_index(),
+                    hosts=jax.process_count(),
+                    positions=positions,
+                    decode=decode,
+                )
+                for spec, decode in wanted
+            ]
+
+    def _on_devices(self, local: TrainBatch) -> Batch:
         images, valid = local.pixels, local.valid
-        if self.cache:
+        if images is None and self.cache:
             images, found = self.cache.look_up(local.image_ids)
             valid = valid & found
         ids = wide_ids(np.stack([local.image_ids, local.text_ids], axis=1))
         index = jax.process_index() * len(valid) + np.arange(len(valid), dtype=np.int32)
-        rows = Batch(images, local.tokens, ids, valid, index)
+        offsets = None if self._offsets is None else self._offsets[local.labels]
+        rows = Batch(images, local.tokens, ids, valid, index, offsets)
         return jax.make_array_from_process_local_data(row_sharding(self._plan.mesh), rows)
-
-    def __exit__(self, *_: Any) -> None:
-        self._batches.close()
-
-    def _open(self, size: int, positions: list[Any] | None) -> None:
-        self._size = size
-        with failing_together():
-            self._batches: Generator[TrainBatch, None, None] = training_batches(
-                self._source,
-                self._plan.config.data,
-                self._spec.image,
-                self._spec.tokenizer,
-                batch_size=size,
-                seed=self._plan.config.seed,
-                host=jax.process_index(),
-                hosts=jax.process_count(),
-                positions=positions,
-                decode=not self._plan.cached_images,
-            )
 
     def _name_skipped(self, batch: TrainBatch) -> None:
         for name, reason in batch.skipped:
             if name not in self._named and len(self._named) < MAX_NAMED_SKIPS:
                 self._named.add(name)
                 logger.warning("Left out %r: %s", name, reason)
+
+
+def _class_offsets(source: Source) -> np.ndarray:
+    """For each class, how far the log-odds that its caption matches are from the batch's prior."""
+    if not (isinstance(source, IndexedSource) and source.class_names):
+        raise UserError("loss.class_bias needs a single source with class labels and random access")
+    counts = np.bincount(source.labels[source.labels >= 0], minlength=len(source.class_names))
+    shares = np.maximum(counts, 1) / (counts.sum() + 1)  # never 0 or 1
+    return (logit(shares) - logit((shares**2).sum())).astype(np.float32)

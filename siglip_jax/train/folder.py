@@ -1,13 +1,12 @@
 """A run folder's own files, and the rule for which runs may continue in it."""
 
 import dataclasses
-import json
 from typing import Any
 
 from etils import epath
 
-from siglip_jax.checkpoints.files import check_version, read_json
-from siglip_jax.checkpoints.runs import latest_step, replace_file
+from siglip_jax.checkpoints.files import check_version, read_json, replace_file, write_json
+from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.errors import UserError
 from siglip_jax.train.config import TrainConfig
@@ -65,7 +64,7 @@ class RunFolder:
         return step
 
     def create(self, data: str, spec: ModelSpec) -> None:
-        self.write_json(self.identity, {"format_version": FORMAT_VERSION, "data": data})
+        write_json(self.identity, {"format_version": FORMAT_VERSION, "data": data})
         spec.save(self.path)
         self.scores_before.unlink(missing_ok=True)
         self.image_cache.unlink(missing_ok=True)
@@ -75,9 +74,6 @@ class RunFolder:
         replace_file(self.config, to_yaml(config).encode())
         self.report.unlink(missing_ok=True)
         self.scores.unlink(missing_ok=True)
-
-    def write_json(self, path: epath.Path, value: dict[str, Any]) -> None:
-        replace_file(path, (json.dumps(value, indent=2) + "\n").encode())
 
     def _refuse_foreign_files(self) -> None:
         ours = [path for path in vars(self).values() if path != self.path]

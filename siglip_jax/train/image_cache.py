@@ -6,8 +6,7 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from siglip_jax.checkpoints.files import parsing
-from siglip_jax.checkpoints.runs import replace_file
+from siglip_jax.checkpoints.files import parsing, replace_file
 from siglip_jax.train.config import TrainConfig
 
 MAX_BYTES = 4 << 30  # Every host holds the whole cache. A larger source is embedded as it is read.

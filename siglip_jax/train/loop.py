@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from siglip_jax.train.bias import BiasControl
 from siglip_jax.train.cluster import stop_requests
 from siglip_jax.train.feed import Feed
 from siglip_jax.train.objective import Batch, Metrics
 from siglip_jax.train.plan import Plan
+from siglip_jax.train.policies import Policies
 from siglip_jax.train.state import TrainState
-from siglip_jax.train.step import jit_step
+from siglip_jax.train.step import jit_step, memory_needs
 
 
 @dataclasses.dataclass
@@ -19,18 +19,22 @@ class Run:
     state: TrainState
     step: int = 0  # steps finished, known without asking the device
     batch_size: int | None = None  # of the last step
+    step_bytes: int = 0  # per device, as compiled
     ending: bool = False  # no further step follows in this process
 
 
 Hook = Callable[[Run, Batch, Metrics], None]
 
 
-def run_steps(plan: Plan, run: Run, feed: Feed, bias: BiasControl, hooks: Sequence[Hook]) -> None:
-    step = jit_step(plan)
+def run_steps(plan: Plan, run: Run, feed: Feed, policies: Policies, hooks: Sequence[Hook]) -> None:
     with stop_requests() as should_stop:
         while not run.ending:
             batch = feed.next(run.step)
-            run.state, metrics = step(bias.before_step(run.state, batch, run.batch_size), batch)
+            state = policies.before_step(run.state, batch, run.step, run.batch_size)
+            if not run.step_bytes or len(batch.valid) != run.batch_size:
+                step = jit_step(plan).lower(state, batch).compile()
+                run.step_bytes = sum(memory_needs(step))
+            run.state, metrics = step(state, batch)
             run.step, run.batch_size = run.step + 1, len(batch.valid)
             run.ending = should_stop(run.step) or run.step == plan.steps
             for hook in hooks:

@@ -11,8 +11,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from siglip_jax.checkpoints.files import is_remote, parsing
-from siglip_jax.checkpoints.runs import replace_file
+from siglip_jax.checkpoints.files import is_remote, parsing, replace_file
 from siglip_jax.train.folder import RunFolder
 
 Row = dict[str, Any]

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from siglip_jax.checkpoints.backbones import Backbone, open_image_backbone, open_text_backbone
 from siglip_jax.checkpoints.formats import read_model, read_spec
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.images import ImageSpec
@@ -21,41 +22,58 @@ def model_config(config: TrainConfig, init: ModelConfig | None = None) -> ModelC
     choice = config.model
     if choice.preset not in PRESETS:
         raise UserError(f"model.preset is {choice.preset!r}; choose from {', '.join(PRESETS)}")
-    preset = PRESETS[choice.preset]
+    preset, (image_backbone, text_backbone) = PRESETS[choice.preset], _backbones(config)
+    text = text_backbone.config if text_backbone else _changed(preset.text, choice.text)
     if init is None:
-        return ModelConfig(_changed(preset.image, choice.image), _changed(preset.text, choice.text))
+        image = image_backbone.config if image_backbone else _changed(preset.image, choice.image)
+        return ModelConfig(image, text)
     image = dataclasses.replace(init.image, size=choice.image.size or init.image.size)
-    if config.init_text:
-        return ModelConfig(image, init.text)
-    tokens = {"length": init.text.length, "vocab_size": init.text.vocab_size}
-    return ModelConfig(image, dataclasses.replace(_changed(preset.text, choice.text), **tokens))
+    if not config.init_text and not text_backbone:  # A new tower reads the model's own tokens.
+        text = dataclasses.replace(text, length=init.text.length, vocab_size=init.text.vocab_size)
+    return ModelConfig(image, init.text if config.init_text else text)
 
 
 def starting_model(config: TrainConfig, source: Source) -> tuple[ModelSpec, dict[str, Any]]:
     """The model's description, and those of its weights that are not to be drawn at random."""
-    if not config.init:
-        return _new_spec(config, source), {}
-    spec, weights = read_model(config.init)
-    model = model_config(config, spec.config)
-    if model.image != spec.config.image:
-        _, weights = resize_positions(spec.config, weights, model.image.size)
+    init, weights = read_model(config.init) if config.init else (None, {})
+    model = model_config(config, init.config if init else None)
+    if init and model.image != init.config.image:
+        _, weights = resize_positions(init.config, weights, model.image.size)
     if not config.init_text:
         weights = {name: array for name, array in weights.items() if name.startswith("image/")}
-    image = dataclasses.replace(spec.image, size=model.image.size)
-    return ModelSpec(model, image, spec.tokenizer), dict(weights)
+    backbones = _backbones(config)
+    for backbone in filter(None, backbones):
+        weights |= backbone.read_weights()
 
-
-def _new_spec(config: TrainConfig, source: Source) -> ModelSpec:
-    model = model_config(config)
-    if config.model.tokenizer:
-        tokenizer = read_spec(config.model.tokenizer).tokenizer
+    if backbones[1] and backbones[1].tokenizer:
+        tokenizer = backbones[1].tokenizer
+    elif init:
+        tokenizer = init.tokenizer
     else:
-        captions = sample_texts(source, TOKENIZER_SAMPLE)
-        tokenizer = train_tokenizer(captions, model.text.vocab_size, model.text.length)
-    text = dataclasses.replace(model.text, length=tokenizer.length, vocab_size=tokenizer.vocab_size)
-    return ModelSpec(ModelConfig(model.image, text), ImageSpec(model.image.size), tokenizer)
+        if config.model.tokenizer:
+            tokenizer = read_spec(config.model.tokenizer).tokenizer
+        else:
+            captions = sample_texts(source, TOKENIZER_SAMPLE)
+            tokenizer = train_tokenizer(captions, model.text.vocab_size, model.text.length)
+        tokens = {"length": tokenizer.length, "vocab_size": tokenizer.vocab_size}
+        model = ModelConfig(model.image, dataclasses.replace(model.text, **tokens))
+    image = ImageSpec(model.image.size, init.image.resample if init else "bilinear")
+    return ModelSpec(model, image, tokenizer), weights
+
+
+def _backbones(config: TrainConfig) -> tuple[Backbone | None, Backbone | None]:
+    choice = config.model
+    size, projection = choice.image.size or 224, choice.image.projection or 256
+    return (
+        open_image_backbone(choice.image_tower, size, projection) if choice.image_tower else None,
+        open_text_backbone(choice.text_tower, choice.text.length or 64)
+        if choice.text_tower
+        else None,
+    )
 
 
 def _changed(tower: Any, sizes: TowerSizes) -> Any:
     changes = {name: size for name, size in vars(sizes).items() if size is not None}
+    if unknown := changes.keys() - vars(tower).keys():
+        raise UserError(f"the preset's {tower.kind} tower has no {min(unknown)} to change")
     return dataclasses.replace(tower, **changes)

@@ -18,21 +18,33 @@ def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.A
     return config.learning_rate * jnp.where(step < warmup, (step + 1) / max(1, warmup), decay)
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, pretrained_image: bool = False
+) -> optax.GradientTransformation:
     """Turns gradients into the move per unit of learning rate, which the step subtracts."""
+    decay_image = not pretrained_image if config.decay_image is None else config.decay_image
+    image_factor = config.image_lr_factor
+    if image_factor is None:
+        image_factor = 0.1 if pretrained_image else 1.0
+
+    def in_image_trunk(name: str) -> bool:
+        return name.startswith("image/") and not name.startswith("image/head/")
 
     def decayed(weights: Weights) -> dict[str, bool]:
         return {
-            name: name.endswith("/kernel") and (config.decay_image or not name.startswith("image/"))
-            for name in weights
+            n: n.endswith("/kernel") and (decay_image or not in_image_trunk(n)) for n in weights
         }
 
-    factors = {"image": config.image_lr_factor, "text": config.text_lr_factor}
+    def factor(name: str, _: jax.Array) -> float:
+        if in_image_trunk(name):
+            return image_factor
+        return config.text_lr_factor if name.startswith("text/") else 1.0
+
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(config.clip_norm)),
         (config.kind, _direction(config)),
         ("decay", optax.add_decayed_weights(config.weight_decay, decayed)),
-        ("towers", _scale_each(lambda name, _: factors.get(name.split("/")[0], 1.0))),
+        ("towers", _scale_each(factor)),
     )
 
 
@@ -53,10 +65,10 @@ def _direction(config: OptimizerConfig) -> optax.GradientTransformation:
                 optax.ema(config.b1, debias=False, accumulator_dtype=jnp.bfloat16),
             )
         case "muon":
-            return optax.partition({True: _muon(config), False: adam}, _is_hidden_matrix)
+            return optax.partition({True: _muon(config), False: adam}, _kernels)
 
 
-def _is_hidden_matrix(weights: Weights) -> dict[str, bool]:
+def _kernels(weights: Weights) -> dict[str, bool]:
     return {name: name.endswith("/kernel") for name in weights}
 
 

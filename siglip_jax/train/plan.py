@@ -55,7 +55,7 @@ class Plan:
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config.optimizer)
+        return make_optimizer(self.config.optimizer, self.config.image_pretrained_apart)
 
     def pieces(self, batch_size: int) -> int:
         """The fewest equal micro-batches that stay within `micro_batch_size`."""
@@ -63,13 +63,18 @@ class Plan:
         least = math.ceil(batch_size / (self.config.micro_batch_size or batch_size))
         return next(count for count in range(least, per_device + 1) if per_device % count == 0)
 
+    def uses_batch_statistics(self, batch_size: int) -> bool:
+        """A batch norm is frozen unless its tower is trained, and on the whole batch at once."""
+        trained = not (self.config.lock_image or self.config.lora_rank)
+        return self.model.image.kind == "resnet" and trained and self.pieces(batch_size) == 1
+
     def trained(self, weights: dict[str, Any]) -> dict[str, Any]:
         """The part of `weights` that gets gradients and optimiser state."""
 
         def is_trained(name: str) -> bool:
             if name in ("log_scale", "bias"):
-                return name == "log_scale" or self.config.loss.kind == "sigmoid"
-            if self.config.lock_image and name.startswith("image/"):
+                return self.config.loss.learns(name)
+            if "/running_" in name or (self.config.lock_image and name.startswith("image/")):
                 return False
             return "/lora_" in name or not self.config.lora_rank
 

@@ -22,6 +22,7 @@ MAX_SKIPPED_IN_A_ROW = 30
 class _Step(NamedTuple):
     number: int
     batch_size: int
+    memory_bytes: int
     metrics: Metrics
 
 
@@ -42,7 +43,7 @@ class Recorder:
 
     def __call__(self, run: Run, batch: Batch, metrics: Metrics) -> None:
         self._read()
-        self._unread = _Step(run.step, len(batch.valid), metrics)
+        self._unread = _Step(run.step, len(batch.valid), run.step_bytes, metrics)
         every = self._plan.config.eval_every
         if every and run.step % every == 0 and run.step < self._plan.steps:
             self._read(lambda: self._score(run))
@@ -86,6 +87,7 @@ class Recorder:
             "loss": values.pop("loss"),
             **values,
             "batch_size": step.batch_size,
+            "memory_mib": step.memory_bytes / 2**20,
             "pairs_per_second": self._pairs / seconds,
             "mfu": self._flops / seconds / self._peak_flops,
             "input_wait": (self._feed.seconds_waited - self._waited) / seconds,

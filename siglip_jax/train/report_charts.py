@@ -12,43 +12,67 @@ LEFT, RIGHT, TOP, BOTTOM = 52, 384, 10, 166  # the edges of the plotted area
 MAX_POINTS = 300
 
 
+Rows = Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    name: str
+    number: int  # picks its colour, which is thus the same in every chart
+    last: float
+    line: list[tuple[float, float]]
+    band: list[tuple[float, float]]  # an outline of the extremes that the line averages over
+
+
 @dataclasses.dataclass(frozen=True)
 class Chart:
     title: str
     note: str
-    last: float
-    line: list[tuple[float, float]]
-    band: list[tuple[float, float]]  # an outline of the extremes that the line averages over
+    series: list[Series]
     x_ticks: list[tuple[float, float]]  # (position, value)
     y_ticks: list[tuple[float, float]]
 
 
-def chart(metrics: Sequence[Mapping[str, Any]], key: str, title: str, note: str) -> Chart | None:
-    """The chart of `key` against the step, or None if it has no finite value."""
-    logged = np.array([(row.get("step"), row.get(key)) for row in metrics], float).reshape(-1, 2)
-    steps, values = logged[np.isfinite(logged).all(axis=1)].T
-    if not len(steps):
+def chart(runs: Mapping[str, Rows], key: str, title: str, note: str) -> Chart | None:
+    """`key` against the step, or None if it has no finite value. Rows of one step are averaged."""
+    logged = {name: _finite_points(rows, key) for name, rows in runs.items()}
+    all_steps, all_values = np.concatenate(list(logged.values()), axis=1)
+    if not len(all_steps):
         return None
     # Wide-ranging values, like a loss that starts in the hundreds, would flatten all the rest.
-    logarithmic = values.min() > 0 and values.max() > 100 * values.min()
-    heights = np.log10(values) if logarithmic else values
-    x_range, y_range = _span(steps, margin=0), _span(heights, margin=0.05)
-    xs = np.interp(steps, x_range, (LEFT, RIGHT))
-    ys = np.interp(heights, y_range, (BOTTOM, TOP))
-    groups = np.array_split(np.column_stack([xs, ys]), min(len(xs), MAX_POINTS))
-    x, y = np.array([group.mean(axis=0) for group in groups]).T
-    highest, lowest = np.array([(group[:, 1].min(), group[:, 1].max()) for group in groups]).T
+    logarithmic = 0 < 100 * all_values.min() < all_values.max() and not key.startswith("eval/")
+    height = np.log10 if logarithmic else np.positive
+    x_range, y_range = _span(all_steps, margin=0), _span(height(all_values), margin=0.05)
+
+    def series(number: int, name: str) -> Series:
+        steps, values = logged[name]
+        xs = np.interp(steps, x_range, (LEFT, RIGHT))
+        ys = np.interp(height(values), y_range, (BOTTOM, TOP))
+        _, starts = np.unique(steps, return_index=True)
+        groups = np.split(
+            np.column_stack([xs, ys]), starts[:: math.ceil(len(starts) / MAX_POINTS)][1:]
+        )
+        x, y = np.array([group.mean(axis=0) for group in groups]).T
+        highest, lowest = np.array([(group[:, 1].min(), group[:, 1].max()) for group in groups]).T
+        band = _points(x, highest) + _points(x, lowest)[::-1]
+        return Series(name, number, values[-1], _points(x, y), band)
+
     x_ticks = _round_numbers(*x_range, at_least=1)
     y_ticks = _round_numbers(*y_range, at_least=1 if logarithmic else 0)
     return Chart(
         title,
         note,
-        last=values[-1],
-        line=_points(x, y),
-        band=_points(x, highest) + _points(x, lowest)[::-1],
+        [series(number, name) for number, name in enumerate(logged) if logged[name].size],
         x_ticks=_ticks(x_ticks, x_range, (LEFT, RIGHT), labels=x_ticks),
         y_ticks=_ticks(y_ticks, y_range, (BOTTOM, TOP), 10**y_ticks if logarithmic else y_ticks),
     )
+
+
+def _finite_points(rows: Rows, key: str) -> np.ndarray:
+    """[2, n]: steps in rising order, and their values."""
+    points = np.array([(row.get("step"), row.get(key)) for row in rows], float).reshape(-1, 2)
+    points = points[np.isfinite(points).all(axis=1)]
+    return points[np.argsort(points[:, 0], kind="stable")].T
 
 
 def _span(values: np.ndarray, margin: float) -> tuple[float, float]:

@@ -33,12 +33,12 @@ class TrainState(NamedTuple):
 
 def abstract_state(plan: Plan) -> TrainState:
     """Shapes, types and shardings."""
-    return _sharded(plan, jax.eval_shape(functools.partial(_create, plan), {}, 0))
+    return with_shardings(plan, jax.eval_shape(functools.partial(_create, plan), {}, 0))
 
 
 def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
     """A state at step 0 with the `given` weights, and fresh ones for the rest."""
-    shapes = _sharded(plan, weight_shapes(plan.model))
+    shapes = with_shardings(plan, weight_shapes(plan.model))
     placed = {name: place(array, shapes[name]) for name, array in given.items()}
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
     return jax.jit(functools.partial(_create, plan), out_shardings=shardings)(
@@ -52,7 +52,7 @@ def place(value: Any, like: Any) -> Array:
     return jax.make_array_from_callback(like.shape, like.sharding, lambda index: array[index])
 
 
-def _sharded(plan: Plan, shapes: Any) -> Any:
+def with_shardings(plan: Plan, shapes: Any) -> Any:
     return jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(
             leaf.shape, leaf.dtype, sharding=weight_sharding(plan.mesh, leaf.shape)
@@ -65,10 +65,10 @@ def _create(plan: Plan, given: Weights, seed: Array) -> TrainState:
     config = plan.config
     init_key, adapter_key = jax.random.split(jax.random.key(~seed))  # `seed` itself is the steps'
     weights = init_weights(plan.model, init_key) | given
-    if config.loss.scale or "log_scale" not in given:
-        weights["log_scale"] = jnp.log(
-            jnp.float32(config.loss.scale or DEFAULT_SCALE[config.loss.kind])
-        )
+    if isinstance(config.loss.scale, float):
+        weights["log_scale"] = jnp.log(jnp.float32(config.loss.scale))
+    elif "log_scale" not in given:
+        weights["log_scale"] = jnp.log(jnp.float32(DEFAULT_SCALE[config.loss.kind]))
     if config.lora_rank:
         towers = ("text",) if config.lock_image else ("image", "text")
         weights |= init_adapters(weights, config.lora_rank, adapter_key, towers)

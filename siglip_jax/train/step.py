@@ -23,26 +23,28 @@ def step_key(state: TrainState) -> Array:
     return jax.random.fold_in(jax.random.key(state.seed), state.step)
 
 
-def gradients(plan: Plan, state: TrainState, batch: Batch) -> tuple[Weights, Metrics]:
-    def scaled_loss(trained: Weights) -> tuple[Array, Metrics]:
-        loss, metrics = batch_loss(plan, state.weights | trained, batch, step_key(state))
-        return loss * state.loss_scale, metrics
+def gradients(plan: Plan, state: TrainState, batch: Batch) -> tuple[Weights, Metrics, Weights]:
+    def scaled_loss(trained: Weights) -> tuple[Array, list[Any]]:
+        loss, *rest = batch_loss(plan, state.weights | trained, batch, step_key(state))
+        return loss * state.loss_scale, rest
 
-    scaled, metrics = jax.grad(scaled_loss, has_aux=True)(plan.trained(state.weights))
-    return optax.tree.scale(1 / state.loss_scale, scaled), metrics
+    scaled, (metrics, running) = jax.grad(scaled_loss, has_aux=True)(plan.trained(state.weights))
+    return optax.tree.scale(1 / state.loss_scale, scaled), metrics, running
 
 
 def train_step(plan: Plan, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-    grads, metrics = gradients(plan, state, batch)
+    grads, metrics, running = gradients(plan, state, batch)
     before = plan.trained(state.weights)
     rate = learning_rate(plan.config.optimizer, plan.steps, state.step)
     moves, optimizer = plan.optimizer.update(grads, state.optimizer, before)
     after = optax.tree.add_scale(before, -rate, moves)
-    after["log_scale"] = jnp.minimum(after["log_scale"], state.max_log_scale)
+    if "log_scale" in after:
+        after["log_scale"] = jnp.minimum(after["log_scale"], state.max_log_scale)
 
     gradient_norm, weight_norm = optax.tree.norm(grads), optax.tree.norm(after)
-    finite = jnp.isfinite(metrics["loss"] + gradient_norm + weight_norm)
-    after, optimizer = optax.tree.where(finite, (after, optimizer), (before, state.optimizer))
+    finite = jnp.isfinite(metrics["loss"] + gradient_norm + weight_norm + optax.tree.norm(running))
+    kept = {name: state.weights[name] for name in after | running}, state.optimizer
+    after, optimizer = optax.tree.where(finite, (after | running, optimizer), kept)
     state = state._replace(
         step=state.step + 1,
         weights=state.weights | after,
@@ -72,6 +74,12 @@ def jit_step(plan: Plan) -> Any:
         out_shardings=(shardings, whole_sharding(plan.mesh)),
         donate_argnums=0,
     )
+
+
+def memory_needs(compiled_step: Any) -> tuple[int, int]:
+    """Bytes on each device: for the state and a batch, and for activations and gradients."""
+    memory = compiled_step.memory_analysis()
+    return memory.argument_size_in_bytes, memory.temp_size_in_bytes
 
 
 def _next_loss_scale(state: TrainState, finite: Array) -> Array:

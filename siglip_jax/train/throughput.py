@@ -25,7 +25,7 @@ def step_flops(plan: Plan, batch_size: int) -> float:
     """Model FLOPs: a backward pass counts as two forward ones, and recomputation as nothing."""
     image_passes = 0 if plan.cached_images else 1 if plan.config.lock_image else 3
     towers = image_passes * image_flops(plan.model, plan.compute) + 3 * text_flops(plan.model)
-    return batch_size * towers + 6 * batch_size**2 * plan.model.image.width
+    return batch_size * towers + 6 * batch_size**2 * plan.model.width
 
 
 def peak_flops(plan: Plan) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from siglip_jax.checkpoints.files import read_json
+from siglip_jax.checkpoints.files import read_json, write_json
 from siglip_jax.checkpoints.runs import Checkpoints
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.sources import Source, fingerprint, open_splits
@@ -18,7 +18,6 @@ from siglip_jax.evaluation.embeddings import embed_source
 from siglip_jax.evaluation.evaluate import Evaluation
 from siglip_jax.sharding import gather_json, training_mesh
 from siglip_jax.train import image_cache
-from siglip_jax.train.bias import BiasControl
 from siglip_jax.train.cluster import failing_together, is_lead_host, join_cluster, on_lead_host
 from siglip_jax.train.config import ClusterConfig, TrainConfig
 from siglip_jax.train.config_file import to_yaml
@@ -31,6 +30,7 @@ from siglip_jax.train.metrics import MetricsLog, read_rows
 from siglip_jax.train.model_choice import starting_model
 from siglip_jax.train.objective import Batch, Metrics
 from siglip_jax.train.plan import Plan
+from siglip_jax.train.policies import Policies
 from siglip_jax.train.profiling import Profiler
 from siglip_jax.train.progress import ProgressBar
 from siglip_jax.train.recorder import Recorder
@@ -96,7 +96,7 @@ def _with_steps(config: TrainConfig, source: Source) -> TrainConfig:
 
 
 def _plan(config: TrainConfig, spec: ModelSpec, source: Source) -> Plan:
-    cache_bytes = 4 * spec.config.image.width * (source.size or math.inf)
+    cache_bytes = 4 * spec.config.width * (source.size or math.inf)
     cached = image_cache.may_cache(config) and cache_bytes <= image_cache.MAX_BYTES
     return Plan(config, spec.config, training_mesh(config.compute.fsdp), cached_images=cached)
 
@@ -118,7 +118,7 @@ def _prepare(folder: RunFolder, scorer: Scorer, run: Run, feed: Feed) -> None:
     config = scorer.plan.config
     if run.step == 0 and config.init and config.init_text:
         logger.info("Evaluating %s", config.init)
-        on_lead_host(folder.write_json, folder.scores_before, scorer.evaluate(run).scores)
+        on_lead_host(write_json, folder.scores_before, scorer.evaluate(run).scores)
     if not scorer.plan.cached_images:
         return
     if gather_json(folder.image_cache.exists())[0]:
@@ -142,24 +142,24 @@ def _train(
 ) -> None:
     plan, config = scorer.plan, scorer.plan.config
     log = on_lead_host(MetricsLog, folder, run.step)
-    bias = BiasControl(plan)
+    policies = Policies(plan)
 
     def save(run: Run, batch: Batch, metrics: Metrics) -> None:
         if run.ending or run.step % config.checkpoint_every == 0:
             if check_lock:
                 check_lock()
             recorder.flush()  # A resumed run will not pass these steps again.
-            run.state = bias.before_saving(run.state, batch)
+            run.state = policies.before_saving(run.state, batch)
             save_run(checkpoints, run, feed.positions())
 
     with ProgressBar(run.step, plan.steps, visible=is_lead_host()) as bar:
         recorder = Recorder(plan, feed, log, bar, lambda run: scorer.evaluate(run).scores)
         profiler = Profiler(folder.tensorboard, run.step, config.profile_steps)
-        run_steps(plan, run, feed, bias, [recorder, profiler, save])
+        run_steps(plan, run, feed, policies, [recorder, profiler, save])
 
 
 def _write_results(folder: RunFolder, evaluation: Evaluation) -> None:
-    folder.write_json(folder.scores, evaluation.scores)
+    write_json(folder.scores, evaluation.scores)
     write_report(  # Last, since it marks the run as finished.
         folder.report,
         title=folder.path.resolve().name,

@@ -15,7 +15,7 @@ def batch(n, m=None, d=16, seed=0, noise=None):
     ]
 
 
-def _problem(
+def cosines_and_matches(
     image, text, image_ids=None, text_ids=None, image_mask=None, text_mask=None, normalize=True
 ):
     """Cosines and matches of the valid rows alone."""
@@ -31,14 +31,42 @@ def _problem(
 
 
 def sigmoid(image, text, scale, bias, shift_matches=0.0, shift_others=0.0, **options):
-    cosines, match = _problem(image, text, **options)
+    cosines, match = cosines_and_matches(image, text, **options)
     logits = scale * cosines + bias + np.where(match, shift_matches, shift_others)
     return np.logaddexp(0, np.where(match, -logits, logits)).sum() / len(cosines)
 
 
+def sigmoid_variant(
+    image, text, scale, bias, offsets, focal_gamma=0.0, negatives="all", keep=None, **options
+):
+    cosines, match = cosines_and_matches(image, text, **options)
+    logits = scale * cosines + bias + offsets[options["text_mask"]]
+    total = 0.0
+    for row, hits in zip(logits, match, strict=True):
+        others = np.sort(row[~hits])
+        others = {"all": others, "hardest": others[::-1], "easiest": others}[negatives][:keep]
+        right = np.concatenate([expit(row[hits]), expit(-others)])
+        total -= ((1 - right) ** focal_gamma * np.log(right)).sum()
+    return total / len(logits)
+
+
+def distillation(image, text, scale, bias, offsets, teacher, **options):
+    p = expit(
+        scale * cosines_and_matches(image, text, **options)[0]
+        + bias
+        + offsets[options["text_mask"]]
+    )
+    q = expit(teacher[2] * cosines_and_matches(*teacher[:2], **options)[0] + teacher[3])
+    return (q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p))).sum() / len(p)
+
+
+def temperature(image, text, **options):
+    return 0.07 * (1 + np.tanh(cosines_and_matches(image, text, **options)[0].std() / 0.5))
+
+
 def sigmoid_gradients(image, text, scale, bias):
     """By the chain rule, for diagonal batches too large for finite differences."""
-    cosines, match = _problem(image, text)
+    cosines, match = cosines_and_matches(image, text)
     logits = scale * cosines + bias
     slopes = np.where(match, -expit(-logits), expit(logits)) / len(image)
     image, text = np.asarray(image, np.float64), np.asarray(text, np.float64)
@@ -54,7 +82,7 @@ def sigmoid_gradients(image, text, scale, bias):
 
 
 def softmax(image, text, scale, focal_gamma=0.0, direction="both", **options):
-    cosines, match = _problem(image, text, **options)
+    cosines, match = cosines_and_matches(image, text, **options)
 
     def one_way(logits, match):
         rows = [

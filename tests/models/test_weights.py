@@ -24,7 +24,7 @@ def test_preset_shapes(name):
 
     pixels = jax.ShapeDtypeStruct((2, config.image.size, config.image.size, 3), "uint8")
     tokens = jax.ShapeDtypeStruct((2, config.text.length), "int32")
-    expected = jax.ShapeDtypeStruct((2, config.image.width), "bfloat16")
+    expected = jax.ShapeDtypeStruct((2, config.width), "bfloat16")
     assert jax.eval_shape(encode, shapes, pixels, tokens) == (expected, expected)
 
 
@@ -69,6 +69,18 @@ def test_adapters_start_as_no_change_and_merge_as_a_product():
     assert np.all(b != 0)
     merged = merge_adapters(weights | adapters | {f"{name}/lora_b": b})
     np.testing.assert_allclose(merged[name], weights[name] + np.matmul(a, b), atol=1e-5)
+
+
+def test_adapters_run_apart_as_they_do_merged():
+    weights = random_weights(ODD)
+    adapted = weights | {
+        name: np.random.default_rng(0).normal(0, 0.2, array.shape).astype(np.float32)
+        for name, array in init_adapters(weights, 2, jax.random.key(0)).items()
+    }
+    tokens = np.arange(ODD.text.length)[None] % ODD.text.vocab_size
+    encode = jax.jit(lambda weights: build(ODD, weights).encode_text(tokens))
+    np.testing.assert_allclose(encode(adapted), encode(merge_adapters(adapted)), atol=1e-4)
+    assert not np.allclose(encode(adapted), encode(weights), atol=1e-2)
 
 
 @pytest.mark.parametrize(

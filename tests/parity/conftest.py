@@ -1,1 +1,1 @@
-collect_ignore = ["run_transformers.py"]  # it imports torch
+collect_ignore = ["run_transformers.py", "run_backbones.py"]  # they import torch

@@ -4,6 +4,9 @@ import json
 import subprocess
 from pathlib import Path
 
+from tests.checkpoints.backbones import BERT, pixels
+from tests.inference.samples import TEXTS
+
 PEER_PYTHON = Path(__file__).parents[2] / ".venv-peers/bin/python"
 
 
@@ -14,8 +17,16 @@ def ask_transformers(model, images, texts, **options):
         "texts": texts,
         "options": options,
     }
-    script = Path(__file__).with_name("run_transformers.py")
-    command = [PEER_PYTHON, script]
+    return _ask("run_transformers.py", request)
+
+
+def ask_about_backbones(image_models):
+    request = {"images": image_models, "pixels": pixels().tolist(), "bert": BERT, "texts": TEXTS}
+    return _ask("run_backbones.py", request)
+
+
+def _ask(script, request):
+    command = [PEER_PYTHON, Path(__file__).with_name(script)]
     reply = subprocess.run(
         command, input=json.dumps(request), stdout=subprocess.PIPE, text=True, check=True
     )

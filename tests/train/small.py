@@ -18,7 +18,7 @@ SETTINGS = {
     "compute.peak_tflops": 1.0,
     **{f"model.{tower}.{key}": size for tower in ("image", "text") for key, size in TOWER.items()},
 }
-TIMINGS = ("pairs_per_second", "mfu", "input_wait")
+MEASURED = ("pairs_per_second", "mfu", "input_wait", "memory_mib")
 
 
 def config(changes=None, **top_level):
@@ -30,9 +30,9 @@ def flags(changes):
 
 
 def rows(folder):
-    """metrics.jsonl without what depends on the clock."""
+    """metrics.jsonl without what depends on the clock and the compiler."""
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return [{k: v for k, v in json.loads(line).items() if k not in TIMINGS} for line in lines]
+    return [{k: v for k, v in json.loads(line).items() if k not in MEASURED} for line in lines]
 
 
 def scores(folder):

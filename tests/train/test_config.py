@@ -2,13 +2,13 @@ import pytest
 
 from siglip_jax.cli.main import main
 from siglip_jax.errors import UserError
-from siglip_jax.shipped import training_configs
+from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.train.config_file import load_config, to_yaml
 
 
-@pytest.mark.parametrize("name", training_configs())
+@pytest.mark.parametrize("name", names_in(CONFIGS))
 def test_shipped_configs_survive_being_stored(name, tmp_path):
-    config = load_config(name, {"init": "some/model"})
+    config = load_config(name, {"init": "some/model"} if name.startswith("finetune") else {})
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert load_config(tmp_path / "config.yaml") == config
 

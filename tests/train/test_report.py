@@ -84,9 +84,9 @@ def test_a_long_run_stays_small_and_shows_a_single_spike(tmp_path):
 @pytest.mark.parametrize("values", [(10, 20, 30), (1, 100, 10_000)])
 def test_points_lie_at_the_ticks_of_their_values(values):
     metrics = [{"step": 50 * at, "loss": value} for at, value in enumerate(values)]
-    drawn = chart(metrics, "loss", "", "")
+    drawn = chart({"": metrics}, "loss", "", "")
     heights = {value: y for y, value in drawn.y_ticks}
-    assert drawn.line == [
+    assert drawn.series[0].line == [
         (x, heights[value])
         for x, value in zip((LEFT, (LEFT + RIGHT) / 2, RIGHT), values, strict=True)
     ]

@@ -53,12 +53,12 @@ def test_what_a_run_folder_holds(finished):
     assert list(finished.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
 
     (path,) = finished.glob("tensorboard/events.out.tfevents.*")
-    content, logged = path.read_bytes(), {}
+    content, logged = path.read_bytes(), []
     while content:
         (size,) = struct.unpack("<Q", content[:8])
         event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
-        logged |= {event.step: v.simple_value for v in event.summary.value if v.tag == "loss"}
-    assert logged == {row["step"]: row["loss"] for row in rows}
+        logged += [(event.step, v.simple_value) for v in event.summary.value if v.tag == "loss"]
+    assert logged == [(row["step"], row["loss"]) for row in rows]
 
 
 def test_the_bias_starts_calibrated(finished):

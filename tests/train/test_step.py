@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from siglip_jax import losses
 from siglip_jax.models.config import PRESETS
-from siglip_jax.shipped import training_configs
+from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.train import objective
 from siglip_jax.train.config import OptimizerConfig
 from siglip_jax.train.config_file import load_config
@@ -78,7 +78,7 @@ def test_the_step_permutes_embeddings_and_never_gathers_them(monkeypatch):
 
     assert collectives() == {"collective-permute"}
 
-    def dense(*arguments, return_gradient_sums, **options):
+    def dense(*arguments, return_gradient_sums, focal_gamma, negatives, keep, key, **options):
         loss = losses.dense_sigmoid_loss(*arguments, **options)
         return loss, losses.GradientSums(loss, loss)
 
@@ -96,7 +96,7 @@ def test_fsdp_moves_weights_and_not_activations():
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize("name", [name for name in training_configs() if name.startswith("sigli")])
+@pytest.mark.parametrize("name", [name for name in names_in(CONFIGS) if name.startswith("sigli")])
 def test_paper_configs_lower_for_64_accelerators(name, platform):
     config = load_config(name)
     mesh = AbstractMesh((64 // config.compute.fsdp, config.compute.fsdp), ("data", "fsdp"))

@@ -1,0 +1,2 @@
+extends: beta2
+base: bases/paper.yaml

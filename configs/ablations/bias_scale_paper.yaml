@@ -1,0 +1,2 @@
+extends: bias_scale
+base: bases/paper.yaml

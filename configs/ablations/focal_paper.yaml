@@ -1,0 +1,3 @@
+extends: focal
+base: bases/paper.yaml
+settings: {loss.policy_every: 1000}

@@ -1,0 +1,2 @@
+extends: temperature
+base: bases/paper.yaml

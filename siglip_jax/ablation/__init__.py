@@ -1,0 +1,1 @@
+"""Families of training runs that differ in a few keys, and their comparison."""

@@ -1,0 +1,36 @@
+"""An ablation from its config to its report."""
+
+from etils import epath
+
+from siglip_jax.ablation.config import Ablation
+from siglip_jax.ablation.report import write_report
+from siglip_jax.ablation.results import Result, read_results
+from siglip_jax.ablation.runner import run_trials
+from siglip_jax.checkpoints.files import check_version, read_json, write_json
+from siglip_jax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def ablate(
+    ablation: Ablation, workdir: epath.PathLike, job: int = 0, jobs: int = 1
+) -> list[Result]:
+    """Runs this job's share of the trials, then reports on all that any job has finished."""
+    workdir = epath.Path(workdir)
+    _claim(workdir)
+    run_trials(ablation.trials[job::jobs], workdir)
+    results = read_results(ablation, workdir)
+    write_report(ablation, results, workdir)
+    return results
+
+
+def _claim(workdir: epath.Path) -> None:
+    marker = workdir / "ablation.json"
+    if marker.exists():
+        check_version(marker, read_json(marker), FORMAT_VERSION)
+        return
+    for name in ("report.html", "results.csv", "plots"):
+        if (workdir / name).exists():
+            raise UserError(f"{workdir} has a {name} that no ablation wrote: use another --workdir")
+    workdir.mkdir(parents=True, exist_ok=True)
+    write_json(marker, {"format_version": FORMAT_VERSION})

@@ -1,0 +1,68 @@
+"""An ablation's `results.csv`, `report.html`, and each of its charts in `plots/`."""
+
+from etils import epath
+
+from siglip_jax.ablation.config import Ablation
+from siglip_jax.ablation.results import Result, by_variant, mean_and_spread, to_csv
+from siglip_jax.checkpoints.files import replace_file
+from siglip_jax.train.report import CHARTS, templates
+from siglip_jax.train.report_charts import chart
+
+# Figure: heading, factor and format.
+COLUMNS = {
+    "image_to_text_r1": ("Image → text R@1, %", 100, ".1f"),
+    "text_to_image_r1": ("Text → image R@1, %", 100, ".1f"),
+    "first_loss": ("First loss", 1, ".2f"),
+    "early_gradient_norm": ("Early gradient norm", 1, ".1f"),
+    "scale": ("Last t", 1, ".1f"),
+    "bias": ("Last b", 1, ".2f"),
+    "step_ms": ("Step, ms", 1, ".0f"),
+    "memory_mib": ("Memory, MiB", 1, ".0f"),
+}
+CURVES = {
+    **{key: CHARTS[key] for key in ("eval/image_to_text_r1", "eval/text_to_image_r1", "loss")},
+    "positive_gradient": ("Gradient sum of the matches", "Without its sign."),
+    "negative_gradient": ("Gradient sum of the other pairs", ""),
+    **{key: CHARTS[key] for key in ("gradient_norm", "scale", "bias")},
+}
+
+
+def summary(results: list[Result]) -> list[list[str]]:
+    """A table with its headings: mean ± standard deviation over seeds, for each variant."""
+
+    def cell(runs: list[Result], figure: str, factor: float, style: str) -> str:
+        values = mean_and_spread(runs, figure) or ()
+        return " ± ".join(format(factor * v, style) for v in values if v is not None) or "–"
+
+    table = [["Variant", "Seeds", *(heading for heading, *_ in COLUMNS.values())]]
+    for variant, runs in by_variant(results).items():
+        seeds = f"{sum(bool(run.rows) for run in runs)}/{len(runs)}"
+        table.append([variant, seeds, *(cell(runs, k, *rest) for k, (_, *rest) in COLUMNS.items())])
+    return table
+
+
+def write_report(ablation: Ablation, results: list[Result], workdir: epath.Path) -> None:
+    curves = {
+        variant: [
+            row | {"positive_gradient": abs(row.get("positive_gradient") or 0) or None}
+            for run in runs
+            for row in run.rows
+        ]
+        for variant, runs in by_variant(results).items()
+    }
+    charts = {
+        key: drawn for key, labels in CURVES.items() if (drawn := chart(curves, key, *labels))
+    }
+    pages = templates()
+    (workdir / "plots").mkdir(exist_ok=True)
+    for key, drawn in charts.items():
+        svg = pages.get_template("train/chart.svg.jinja").render(chart=drawn, alone=True)
+        replace_file(workdir / "plots" / f"{key.removeprefix('eval/')}.svg", svg.encode())
+    replace_file(workdir / "results.csv", to_csv(results).encode())
+    page = pages.get_template("ablation/report.html.jinja").render(
+        title=ablation.title,
+        table=summary(results),
+        charts=charts.values(),
+        unfinished=[result for result in results if not result.rows],
+    )
+    replace_file(workdir / "report.html", page.encode())

@@ -1,0 +1,102 @@
+"""What an ablation's runs found, read from their folders."""
+
+import csv
+import dataclasses
+import io
+import statistics
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from siglip_jax.ablation.config import Ablation, Trial
+from siglip_jax.checkpoints.files import read_json
+from siglip_jax.train.config import ClusterConfig
+from siglip_jax.train.config_file import load_config
+from siglip_jax.train.folder import RunFolder
+from siglip_jax.train.metrics import Row, read_rows
+
+EARLY_STEPS = 100
+
+
+class Result(NamedTuple):
+    variant: str
+    seed: int
+    status: str  # "finished", "pending", or why it failed
+    figures: dict[str, float]
+    rows: list[Row]
+
+
+def failure_file(trial: Trial, workdir: epath.Path) -> epath.Path:
+    return trial.folder(workdir).with_suffix(".failed")
+
+
+def is_finished(trial: Trial, workdir: epath.Path) -> bool:
+    """A folder that was trained with another config does not count."""
+    folder = RunFolder(trial.folder(workdir))
+    if not folder.report.exists():
+        return False
+    stored, wanted = load_config(folder.config), trial.config
+    same = {"steps": wanted.steps or stored.steps, "cluster": ClusterConfig()}
+    return dataclasses.replace(stored, cluster=ClusterConfig()) == dataclasses.replace(
+        wanted, **same
+    )
+
+
+def read_results(ablation: Ablation, workdir: epath.Path) -> list[Result]:
+    return [_read_result(trial, workdir) for trial in ablation.trials]
+
+
+def by_variant(results: list[Result]) -> dict[str, list[Result]]:
+    names = dict.fromkeys(result.variant for result in results)
+    return {name: [result for result in results if result.variant == name] for name in names}
+
+
+def mean_and_spread(results: list[Result], figure: str) -> tuple[float, float | None] | None:
+    """Over the seeds that finished. The spread is the sample standard deviation."""
+    values = [result.figures[figure] for result in results if figure in result.figures]
+    if not values:
+        return None
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def to_csv(results: list[Result]) -> str:
+    """One row for each run."""
+
+    def as_text(cell: str) -> str:  # Spreadsheets would run these as formulas.
+        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+    figures = dict.fromkeys(name for result in results for name in result.figures)
+    writer = csv.DictWriter(text := io.StringIO(), ["variant", "seed", "status", *figures])
+    writer.writeheader()
+    for variant, runs in by_variant(results).items():
+        for run in runs:
+            row = {"variant": as_text(variant), "seed": run.seed, "status": as_text(run.status)}
+            writer.writerow(row | {name: f"{value:.6g}" for name, value in run.figures.items()})
+    return text.getvalue()
+
+
+def _read_result(trial: Trial, workdir: epath.Path) -> Result:
+    if not is_finished(trial, workdir):
+        failure = failure_file(trial, workdir)
+        status = f"failed: {failure.read_text()}" if failure.exists() else "pending"
+        return Result(trial.variant, trial.config.seed, status, {}, [])
+    folder = RunFolder(trial.folder(workdir))
+    rows = read_rows(folder.metrics)
+    scores = {k: v for k, v in read_json(folder.scores).items() if isinstance(v, float)}
+    rows[-1] |= {f"eval/{name}": score for name, score in scores.items()}
+    figures = {name: value for name, value in _training_figures(rows).items() if value is not None}
+    return Result(trial.variant, trial.config.seed, "finished", scores | figures, rows)
+
+
+def _training_figures(rows: list[Row]) -> dict[str, Any]:
+    early = [row["gradient_norm"] for row in rows if row["step"] <= EARLY_STEPS]
+    return {
+        "first_loss": rows[0]["loss"],
+        "last_loss": rows[-1]["loss"],
+        "early_gradient_norm": max(filter(None, early), default=None),
+        "scale": rows[-1]["scale"],
+        "bias": rows[-1].get("bias"),
+        "skipped_steps": rows[-1]["skipped_steps"],
+        "step_ms": statistics.median(1e3 * r["batch_size"] / r["pairs_per_second"] for r in rows),
+        "memory_mib": max(row["memory_mib"] for row in rows),
+    }

@@ -1,0 +1,161 @@
+"""Single towers from transformers' checkpoints: ResNet, ViT, MAE and DINOv2, and BERT."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from siglip_jax.checkpoints import backbone_names
+from siglip_jax.checkpoints.files import parsing, read_json, read_tokenizer_json
+from siglip_jax.checkpoints.foreign import require
+from siglip_jax.checkpoints.location import Location, locate
+from siglip_jax.checkpoints.naming import Naming, import_weights
+from siglip_jax.checkpoints.tensors import Tensor, Tensors, find_safetensors
+from siglip_jax.data.tokenizer import Tokenizer
+from siglip_jax.errors import UserError
+from siglip_jax.models.bert import PAD_ID
+from siglip_jax.models.config import BertConfig, ResNetConfig, VitConfig
+from siglip_jax.models.parameters import trunk_shapes
+
+# The parts of these checkpoints that only their pre-training task used.
+UNUSED = ("classifier.", "pooler.", "decoder.", "cls.", "embeddings.mask_token")
+
+
+class Backbone(NamedTuple):
+    config: Any
+    read_weights: Callable[[], dict[str, np.ndarray]]  # all but the projection head
+    tokenizer: Tokenizer | None = None
+
+
+def open_image_backbone(name: str, size: int, projection: int) -> Backbone:
+    location, stored = _open(name, ("resnet", "vit", "vit_mae", "dinov2"))
+    processor = read_json(_required(location, "preprocessor_config.json"))
+    with parsing(name):
+        shared = {
+            "size": size,
+            "projection": projection,
+            "pixel_mean": processor["image_mean"],
+            "pixel_std": processor["image_std"],
+        }
+        return (_resnet if stored["model_type"] == "resnet" else _vit)(location, stored, shared)
+
+
+def open_text_backbone(name: str, length: int) -> Backbone:
+    location, stored = _open(name, ("bert",))
+    plain = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+    require(name, stored, plain | {"layer_norm_eps": 1e-12, "pad_token_id": PAD_ID})
+    with parsing(name):
+        if length > (longest := stored["max_position_embeddings"]):
+            raise UserError(f"{name} reads at most {longest} tokens, not {length}")
+        config = BertConfig(length, stored["vocab_size"], **_transformer_sizes(stored))
+    backend = read_tokenizer_json(_required(location, "tokenizer.json"))
+    backend.enable_truncation(length)
+    backend.enable_padding(length=length, pad_id=PAD_ID, pad_token=backend.id_to_token(PAD_ID))
+
+    def adapt(tensors: Tensors) -> None:
+        # Every token is in the first segment, so that segment's embedding joins the positions'.
+        segment = tensors.pop("embeddings.token_type_embeddings.weight").read()[0]
+        positions = tensors.pop("embeddings.position_embeddings.weight").read()[:length]
+        tensors["positions"] = _tensor(positions + segment)
+
+    read = _reader(location, config, backbone_names.BERT, adapt)
+    return Backbone(config, read, Tokenizer(backend))
+
+
+def _resnet(location: Location, stored: dict[str, Any], shared: dict[str, Any]) -> Backbone:
+    strides = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
+    require(location, stored, {"layer_type": "bottleneck", "hidden_act": "relu", **strides})
+    sizes = stored["embedding_size"], stored["hidden_sizes"], stored["depths"]
+    config = ResNetConfig(**shared, **dict(zip(("stem", "widths", "depths"), sizes, strict=True)))
+    return Backbone(
+        config, _reader(location, config, backbone_names.resnet(config), lambda _: None)
+    )
+
+
+def _vit(location: Location, stored: dict[str, Any], shared: dict[str, Any]) -> Backbone:
+    require(location, stored, {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False})
+    is_dino = stored["model_type"] == "dinov2"
+    config = VitConfig(
+        **shared,
+        **_transformer_sizes(stored),
+        patch_size=stored["patch_size"],
+        norm_epsilon=stored["layer_norm_eps"],
+        layer_scale=is_dino,
+    )
+
+    def adapt(tensors: Tensors) -> None:
+        positions = tensors.pop("embeddings.position_embeddings").read()[0].astype(np.float32)
+        tensors["class"] = _tensor(tensors.pop("embeddings.cls_token").read()[0, 0] + positions[0])
+        side = round(np.sqrt(len(positions) - 1))
+        stretch = _bicubic_matrix(side, config.grid)
+        grid = np.einsum(
+            "ai,bj,ijw->abw", stretch, stretch, positions[1:].reshape(side, side, -1), optimize=True
+        )
+        tensors["positions"] = _tensor(grid.reshape(config.length, -1))
+
+    naming = backbone_names.DINOV2 if is_dino else backbone_names.VIT
+    return Backbone(config, _reader(location, config, naming, adapt))
+
+
+def _open(name: str, kinds: tuple[str, ...]) -> tuple[Location, dict[str, Any]]:
+    location = locate(name)
+    stored = read_json(_required(location, "config.json"))
+    if (kind := stored.get("model_type")) not in kinds:
+        raise UserError(f"{name} is a {kind!r} model, but this tower takes {', '.join(kinds)}")
+    return location, stored
+
+
+def _required(location: Location, name: str) -> epath.Path:
+    if (path := location.find(name)) is None:
+        raise UserError(f"{location} lacks {name}")
+    return path
+
+
+def _transformer_sizes(stored: dict[str, Any]) -> dict[str, int]:
+    width, ratio = stored["hidden_size"], stored.get("mlp_ratio")
+    return {
+        "width": width,
+        "depth": stored["num_hidden_layers"],
+        "heads": stored["num_attention_heads"],
+        "mlp_dim": int(width * ratio) if ratio else stored["intermediate_size"],
+    }
+
+
+def _reader(
+    location: Location, config: Any, naming: Naming, adapt: Callable[[Tensors], None]
+) -> Callable[[], dict[str, np.ndarray]]:
+    def read() -> dict[str, np.ndarray]:
+        found = {
+            _plain_name(n): tensor for n, tensor in find_safetensors(location, "model").items()
+        }
+        tensors = {name: tensor for name, tensor in found.items() if not name.startswith(UNUSED)}
+        with parsing(str(location)):
+            adapt(tensors)
+        return import_weights(tensors, naming, trunk_shapes(config), location)
+
+    return read
+
+
+def _plain_name(name: str) -> str:
+    """Without the prefix that a task head adds, or TensorFlow's names for a norm's weights."""
+    name = re.sub(r"^(resnet|vit|dinov2|bert)\.", "", name)
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return Tensor(values.shape, lambda: values)
+
+
+def _bicubic_matrix(old: int, new: int, a: float = -0.75) -> np.ndarray:
+    """[new, old]: PyTorch's resampling, by which these models' positions reach other sizes."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    x = np.abs(centres[:, None] - taps)
+    weights = np.where(
+        x <= 1, (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4)
+    )
+    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1).astype(int)])

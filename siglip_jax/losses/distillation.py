@@ -1,0 +1,90 @@
+"""Learning a frozen teacher's match probabilities."""
+
+from typing import NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
+from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
+from siglip_jax.losses.pairs import Pairs, Tile
+from siglip_jax.losses.rows import Rows, check_sides_agree, checked_rows, checked_scalar
+
+
+class Teacher(NamedTuple):
+    """Another model's view of the same batch. Its embeddings may have another width."""
+
+    image: ArrayLike  # [N, d′]
+    text: ArrayLike  # [M, d′]
+    scale: ArrayLike
+    bias: ArrayLike
+
+
+def distillation_loss(
+    image: ArrayLike,
+    text: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    teacher: Teacher,
+    **options: Unpack[Options],
+) -> Array:
+    """How far each pair's match probability p is from the teacher's q, in linear memory.
+
+        L = (1/N) Σ_ij q·log(q/p) + (1 − q)·log((1 − q)/(1 − p))
+
+    No gradient reaches the teacher. Add a multiple of this to another loss, or use it alone.
+
+    >>> student = jnp.eye(4), jnp.eye(4), 10.0, -5.0
+    >>> float(distillation_loss(*student, Teacher(*student)))
+    0.0
+
+    Args:
+        image, text, scale, bias, **options: the student's, as for `sigmoid_loss`. Ids matter
+            only in that N ≠ M needs them.
+        teacher: its embeddings are always normalised.
+    """
+    placement, pairs = checked_pairs(image, text, scale, bias, **options)
+    teacher = lax.stop_gradient(Teacher(*teacher))
+    sides = []
+    for name, own, theirs in (
+        ("image", pairs.images, teacher.image),
+        ("text", pairs.texts, teacher.text),
+    ):
+        sides.append(checked_rows(f"teacher.{name}", theirs, None, None)._replace(ids=own.ids))
+        if sides[-1].length != own.length:
+            raise ValueError(f"teacher.{name} has {sides[-1].length} rows, not {own.length}")
+    check_sides_agree(*sides)
+    scalars = [
+        checked_scalar(f"teacher.{n}", getattr(teacher, n), pairs.dtype) for n in ("scale", "bias")
+    ]
+    pairs = pairs.with_statistics(*(side.embeddings for side in sides), shared=scalars)
+    return run_on_devices(_mean_loss, placement, pairs)
+
+
+def _summed_loss(pairs: Pairs) -> tuple[Array, None, Gradients]:
+    teacher_scale, teacher_bias = pairs.shared
+
+    def unit(rows: Rows) -> Array:
+        theirs = rows.statistics.astype(pairs.dtype)
+        return theirs * pairs.inverse_norms(theirs)[:, None]
+
+    def pair_function(tile: Tile) -> tuple[Array, Array]:
+        cosines = pairs.product("id,jd->ij", tile.images.statistics, tile.texts.statistics)
+        ours, theirs = tile.logits, teacher_scale * cosines + teacher_bias
+        # Both logits flip to make q the smaller probability, which fp32 holds accurately.
+        sign = jnp.where(theirs > 0, -1, 1)
+        ours, theirs = sign * ours, sign * theirs
+        q = jax.nn.sigmoid(theirs)
+        divergence = jax.nn.softplus(ours) - jax.nn.softplus(theirs) + q * (theirs - ours)
+        gradient = sign * (jax.nn.sigmoid(ours) - q)
+        return divergence.sum(where=tile.valid), jnp.where(tile.valid, gradient, 0)
+
+    ready = pairs.with_statistics(unit(pairs.images), unit(pairs.texts))
+    loss, gradients = sum_with_gradients(ready, pair_function)
+    return loss, None, gradients
+
+
+def _mean_loss(pairs: Pairs) -> Array:
+    return differentiable(_summed_loss, pairs)[0] / pairs.image_count()
