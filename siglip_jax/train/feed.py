@@ -111,5 +111,5 @@ def _class_offsets(source: Source) -> np.ndarray:
     if not (isinstance(source, IndexedSource) and source.class_names):
         raise UserError("loss.class_bias needs a single source with class labels and random access")
     counts = np.bincount(source.labels[source.labels >= 0], minlength=len(source.class_names))
-    shares = np.maximum(counts, 1) / (counts.sum() + 1)  # never 0 or 1
+    shares = (counts / counts.sum()).clip(1e-9, 1 - 1e-9)
     return (logit(shares) - logit((shares**2).sum())).astype(np.float32)

@@ -21,8 +21,17 @@ ADJUSTABLE = (
     *("log_every", "checkpoint_every", "keep_checkpoints", "eval_every", "eval_limit"),
     *("profile_steps", "cluster."),
     *("compute.remat", "compute.unroll", "compute.fsdp", "compute.peak_tflops"),
-    *("data.source", "data.image_root", "data.tfds_dir", "data.workers", "data.max_skip_rate"),
+    *(
+        "data.source",
+        "data.eval_source",
+        "data.image_root",
+        "data.tfds_dir",
+        "data.workers",
+        "data.max_skip_rate",
+    ),
 )
+# Of those, the ones whose change would make a finished run's scores mislead.
+SCORED = ("batch_size", "batch_ramp", "eval_limit", "data.eval_source")
 
 
 class RunFolder:
@@ -54,8 +63,9 @@ class RunFolder:
             changes.append("its training pairs were different")
         if step > (config.steps or 0):
             changes.append(f"it has already made {step} steps")
-        if step == config.steps and previous.batch_size != config.batch_size:
-            changes.append(f"it has finished, with batch_size {previous.batch_size}")
+        if step == config.steps and self.report.exists():
+            before, now = (flatten(dataclasses.asdict(c)) for c in (previous, config))
+            changes += [f"it finished with {k} {before[k]}" for k in SCORED if before[k] != now[k]]
         if changes:
             raise UserError(
                 f"{self.path} holds a different run ({'; '.join(changes)}): use another "

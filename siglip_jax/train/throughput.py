@@ -23,8 +23,9 @@ PEAK_TFLOPS = {
 
 def step_flops(plan: Plan, batch_size: int) -> float:
     """Model FLOPs: a backward pass counts as two forward ones, and recomputation as nothing."""
-    image_passes = 0 if plan.cached_images else 1 if plan.config.lock_image else 3
-    towers = image_passes * image_flops(plan.model, plan.compute) + 3 * text_flops(plan.model)
+    passes = 2 if plan.config.lora_rank else 3  # Under LoRA the kernels get no gradient.
+    image_passes = 0 if plan.cached_images else 1 if plan.config.lock_image else passes
+    towers = image_passes * image_flops(plan.model, plan.compute) + passes * text_flops(plan.model)
     return batch_size * towers + 6 * batch_size**2 * plan.model.width
 
 

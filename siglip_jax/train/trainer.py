@@ -12,12 +12,14 @@ from etils import epath
 from siglip_jax.checkpoints.files import read_json, write_json
 from siglip_jax.checkpoints.runs import Checkpoints
 from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.data.batches import require_usable_pair
 from siglip_jax.data.sources import Source, fingerprint, open_splits
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.embeddings import embed_source
 from siglip_jax.evaluation.evaluate import Evaluation
 from siglip_jax.sharding import gather_json, training_mesh
 from siglip_jax.train import image_cache
+from siglip_jax.train.allocator import keep_freed_memory
 from siglip_jax.train.cluster import failing_together, is_lead_host, join_cluster, on_lead_host
 from siglip_jax.train.config import ClusterConfig, TrainConfig
 from siglip_jax.train.config_file import to_yaml
@@ -55,6 +57,8 @@ def train(config: TrainConfig, workdir: epath.PathLike) -> Outcome:
     with contextlib.ExitStack() as stack:
         with failing_together():
             source, held_out = open_splits(config.data)
+            if held_out:
+                require_usable_pair(held_out)  # now, rather than after the last step
             config, data = _with_steps(config, source), fingerprint(source)
             check_lock = stack.enter_context(sole_writer(folder.path)) if is_lead_host() else None
             step = folder.resume_step(config, data)
@@ -143,6 +147,8 @@ def _train(
     plan, config = scorer.plan, scorer.plan.config
     log = on_lead_host(MetricsLog, folder, run.step)
     policies = Policies(plan)
+    if plan.platform == "cpu":
+        keep_freed_memory()
 
     def save(run: Run, batch: Batch, metrics: Metrics) -> None:
         if run.ending or run.step % config.checkpoint_every == 0:

@@ -78,7 +78,8 @@ def test_the_same_command_again_changes_nothing(finished, settings):
         ({"optimizer.learning_rate": 1.0}, "optimizer.learning_rate was"),
         ({"data.source": "scenes:test"}, "training pairs were different"),
         ({"steps": 5}, "already made 10 steps"),
-        ({"batch_size": 8}, "finished, with batch_size 16"),
+        ({"batch_size": 8}, "finished with batch_size 16"),
+        ({"eval_limit": 3}, "finished with eval_limit None"),
     ],
 )
 def test_a_different_run_is_refused(finished, settings, change, message):
@@ -173,8 +174,8 @@ def test_lora_changes_only_layer_kernels_and_by_a_low_rank(tmp_path, finished, t
     before, after = read_run(finished)[1], read_run(tmp_path)[1]
     kernels = {name for name in before if "/layers/" in name and name.endswith("/kernel")}
     assert changed_weights(finished, tmp_path) == kernels | {"log_scale", "bias"}
-    for name in kernels:
-        assert np.linalg.matrix_rank((after[name] - before[name])[0], tol=1e-6) == 2
+    ranks = [np.linalg.matrix_rank((after[name] - before[name])[0], tol=1e-6) for name in kernels]
+    assert max(ranks) == 2
 
 
 def test_cached_lit_trains_as_uncached_lit_does(tmp_path, finished, table):

@@ -1,6 +1,6 @@
 # The tiny preset and the paper's optimiser settings, on emoji and their names, which all differ.
 # examples/prepare_emoji.py writes the table.
-epochs: 16
+epochs: 12
 batch_size: 128
 log_every: 5
 eval_every: 50

@@ -1,0 +1,101 @@
+import csv
+
+import pytest
+import yaml
+
+from siglip_jax.ablation.config import load_ablation
+from siglip_jax.cli.main import main
+from siglip_jax.errors import UserError
+from siglip_jax.shipped import ABLATIONS, names_in
+from tests.train import small
+
+HOSTILE = "=<script>"
+
+
+def write(folder, **keys):
+    (folder / "ablation.yaml").write_text(
+        yaml.safe_dump({"base": "quickstart", **keys}, sort_keys=False)
+    )
+    return str(folder / "ablation.yaml")
+
+
+@pytest.mark.parametrize("name", names_in(ABLATIONS))
+def test_shipped_ablations_have_three_seeds_of_differing_variants(name):
+    configs = [trial.config for trial in load_ablation(name).trials]
+    assert {config.seed for config in configs} == {0, 1, 2}
+    assert len({repr(config) for config in configs}) == len(configs) >= 6
+    assert (configs[0].model.preset == "B/16") == name.endswith("_paper")
+
+
+def test_variants_are_crossed_with_the_grid(tmp_path):
+    variants = {"plain": {}, "focal": {"loss": {"focal_gamma": 2}}}
+    path = write(tmp_path, variants=variants, grid={"batch_size": [8, 16]}, seeds=[5])
+    found = {
+        trial.variant: (trial.config.loss.focal_gamma, trial.config.batch_size, trial.config.steps)
+        for trial in load_ablation(path, {"steps": "7"}).trials
+    }
+    assert found == {
+        f"{name}, batch_size={size}": (gamma, size, 7)
+        for name, gamma in (("plain", 0), ("focal", 2))
+        for size in (8, 16)
+    }
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"grid": {"loss.bais": [0]}}, "did you mean 'loss.bias'"),
+        ({"grids": {}}, "not an ablation"),
+        ({"variants": {"a b": {}, "a/b": {}}}, "names differ"),
+        ({"grid": {"steps": [1, 2]}}, "varies steps"),
+    ],
+)
+def test_mistakes_are_found_before_anything_runs(tmp_path, keys, message):
+    with pytest.raises(UserError, match=message):
+        load_ablation(write(tmp_path, **keys), {"steps": "7"})
+
+
+def test_a_training_runs_folder_is_refused(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    assert main(["ablate", write(tmp_path), "--workdir", str(tmp_path)]) == 1
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_jobs_share_the_runs_outlive_a_failure_and_resume(tmp_path):
+    variants = {"broken": {"data.source": "missing.csv"}, HOSTILE: {}}
+    settings = small.SETTINGS | {"steps": 4, "eval_every": 2}
+    path, out = (
+        write(tmp_path, settings=settings, variants=variants, seeds=[0, 1]),
+        tmp_path / "out",
+    )
+
+    def ablate(*flags):
+        code = main(["ablate", path, "--workdir", str(out), *flags])
+        with open(out / "results.csv", newline="") as file:
+            return code, list(csv.DictReader(file))
+
+    code, rows = ablate("--jobs", "3", "--job", "0")
+    assert code == 1
+    assert [row["status"].split(":")[0] for row in rows] == [
+        "failed",
+        "pending",
+        "pending",
+        "finished",
+    ]
+    assert "missing.csv" in rows[0]["status"]
+
+    finished = out / "runs/=_script/seed-1/report.html"
+    written = finished.stat().st_mtime_ns
+    _, rows = ablate("--jobs", "3", "--job", "1")
+    assert finished.stat().st_mtime_ns == written
+    losses = [small.rows(out / f"runs/=_script/seed-{seed}")[0]["loss"] for seed in (0, 1)]
+    assert [float(row["first_loss"]) for row in rows[2:]] == pytest.approx(losses, rel=1e-5)
+    assert rows[2]["variant"] == f"'{HOSTILE}"
+    page = (out / "report.html").read_text()
+    assert f"{sum(losses) / 2:.2f} ± {abs(losses[0] - losses[1]) / 2**0.5:.2f}" in page
+    assert "<script>" not in page + (out / "plots/loss.svg").read_text()
+
+    # Runs that were made with other settings are never passed off as results.
+    _, rows = ablate("--jobs", "4", "--job", "3", "--optimizer.b2", "0.5")
+    assert "different run" in rows[3]["status"]
+    assert rows[2]["status"] == "pending"
