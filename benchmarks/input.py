@@ -7,8 +7,8 @@ Speed: both loaders read the same CSV of JPEGs, crop 90-100% of the area, resize
 hands over normalised floats. Each runs in a process of its own, held to one core, and open_clip is
 credited with the better of 0 and 1 worker processes. Linux only.
 
-Start-up: a whole one-step `siglip train quickstart` on a large table, compiling and saving
-included; and the pipeline's first batch from tar shards of growing size.
+Start-up: `siglip train quickstart` on a large table, from process start to the end of its first
+step; and the pipeline's first batch from tar shards of growing size.
 """
 
 import argparse
@@ -122,18 +122,12 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
 def start_up(folder: Path, args: argparse.Namespace) -> None:
     photos = [photo(32, seed) for seed in range(PICTURES)]
     table = write_table(folder, photos, args.rows)
-    train = [
-        sys.executable,
-        "-m",
-        "siglip_jax",
-        "train",
-        "quickstart",
-        "--workdir",
-        f"{folder}/run",
-    ]
-    _, seconds, memory = run([*train, "--steps", "1", "--data.source", table])
+    train = [sys.executable, "-m", "siglip_jax", "train", "quickstart", "--steps", "1"]
+    started = time.time()
+    _, _, memory = run([*train, "--workdir", f"{folder}/run", "--data.source", table])
+    seconds = (folder / "run/metrics.jsonl").stat().st_mtime - started
     name = f"{args.rows:,} rows ({os.path.getsize(table) / 1e6:,.0f} MB)"
-    print(f"one training step on {name}: {seconds:.1f} s, {memory:,.0f} MB")
+    print(f"first training step on {name}: {seconds:.1f} s, {memory:,.0f} MB")
     for samples in args.samples:
         shard = write_shard(folder / "0.tar", photos, samples)
         _, seconds, memory = run(ours(shard, 1, 0))

@@ -3,3 +3,5 @@ extends: finetune
 lock_image: true
 optimizer:
   learning_rate: 2.0e-5
+compute:
+  remat: none

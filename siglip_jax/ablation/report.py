@@ -30,14 +30,15 @@ CURVES = {
 def summary(results: list[Result]) -> list[list[str]]:
     """A table with its headings: mean ± standard deviation over seeds, for each variant."""
 
-    def cell(runs: list[Result], figure: str, factor: float, style: str) -> str:
+    def cell(runs: list[Result], figure: str) -> str:
+        _, factor, style = COLUMNS[figure]
         values = mean_and_spread(runs, figure) or ()
         return " ± ".join(format(factor * v, style) for v in values if v is not None) or "–"
 
     table = [["Variant", "Seeds", *(heading for heading, *_ in COLUMNS.values())]]
     for variant, runs in by_variant(results).items():
         seeds = f"{sum(bool(run.rows) for run in runs)}/{len(runs)}"
-        table.append([variant, seeds, *(cell(runs, k, *rest) for k, (_, *rest) in COLUMNS.items())])
+        table.append([variant, seeds, *(cell(runs, figure) for figure in COLUMNS)])
     return table
 
 

@@ -10,7 +10,6 @@ from etils import epath
 
 from siglip_jax.ablation.config import Ablation, Trial
 from siglip_jax.checkpoints.files import read_json
-from siglip_jax.train.config import ClusterConfig
 from siglip_jax.train.config_file import load_config
 from siglip_jax.train.folder import RunFolder
 from siglip_jax.train.metrics import Row, read_rows
@@ -36,10 +35,8 @@ def is_finished(trial: Trial, workdir: epath.Path) -> bool:
     if not folder.report.exists():
         return False
     stored, wanted = load_config(folder.config), trial.config
-    same = {"steps": wanted.steps or stored.steps, "cluster": ClusterConfig()}
-    return dataclasses.replace(stored, cluster=ClusterConfig()) == dataclasses.replace(
-        wanted, **same
-    )
+    steps = wanted.steps or stored.steps  # A run stores the steps that its epochs came to.
+    return stored == dataclasses.replace(wanted, steps=steps, cluster=stored.cluster)
 
 
 def read_results(ablation: Ablation, workdir: epath.Path) -> list[Result]:

@@ -113,7 +113,7 @@ def _required(location: Location, name: str) -> epath.Path:
     return path
 
 
-def _transformer_sizes(stored: dict[str, Any]) -> dict[str, int]:
+def _transformer_sizes(stored: dict[str, Any]) -> dict[str, Any]:
     width, ratio = stored["hidden_size"], stored.get("mlp_ratio")
     return {
         "width": width,

@@ -33,7 +33,8 @@ def dynamic_temperature(
         base: τ₀.
         delta: δ.
     """
-    cosines = checked_pairs(image, text, 1.0, 0.0, **{**options, "bias_offsets": None})
+    options.pop("bias_offsets", None)
+    cosines = checked_pairs(image, text, 1.0, 0.0, **options)
     return base * (1 + jnp.tanh(run_on_devices(_deviation, *cosines) / delta))
 
 

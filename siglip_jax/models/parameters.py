@@ -88,7 +88,7 @@ def _text(text: TextTowerConfig) -> Parameters:
 
 
 def _resnet(image: ResNetConfig) -> Parameters:
-    parameters = {}
+    parameters: Parameters = {}
     for name, side, inputs, outputs, *_ in itertools.chain(*image.blocks()):
         # Each block starts as the identity.
         scale = initializers.zeros if name.endswith("expand") else initializers.ones

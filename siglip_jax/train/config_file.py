@@ -21,7 +21,7 @@ Settings = dict[str, Any]
 
 
 def _key_types(section: type, prefix: str = "") -> dict[str, Any]:
-    types = {}
+    types: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(section).items():
         nested = isinstance(hint, type) and dataclasses.is_dataclass(hint)
         types |= _key_types(hint, f"{prefix}{name}.") if nested else {prefix + name: hint}

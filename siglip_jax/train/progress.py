@@ -29,7 +29,7 @@ class ProgressBar(contextlib.AbstractContextManager):
         self._bar.start()
 
     def show(self, step: int, row: Row | None) -> None:
-        self._bar.update(self._task, completed=step, description=row and _describe(row))
+        self._bar.update(self._task, completed=step, description=_describe(row) if row else None)
         task = self._bar.tasks[0]
         is_due = task.finished or time.monotonic() > self._printed + LINE_SECONDS
         if row and self._bar.disable and is_due:

@@ -47,6 +47,9 @@ class Recorder:
         every = self._plan.config.eval_every
         if every and run.step % every == 0 and run.step < self._plan.steps:
             self._read(lambda: self._score(run))
+        elif metrics["loss"].is_ready():  # type: ignore[attr-defined]
+            # Read any later, it would be timed together with the next step.
+            self._read()
 
     def flush(self) -> None:
         """Puts every finished step on record."""

@@ -21,7 +21,7 @@ def restore_run(checkpoints: Checkpoints, plan: Plan, step: int) -> tuple[Run, l
     named = _named_arrays(shapes)
     weights, arrays, progress = checkpoints.restore(step, shapes.weights, named)
     structure = jax.tree.structure(shapes._replace(weights={}))
-    state = structure.unflatten(arrays[name] for name in named)._replace(weights=weights)
+    state = jax.tree.unflatten(structure, map(arrays.get, named))._replace(weights=weights)
     return Run(state, step, progress["batch_size"]), progress["positions"]
 
 
