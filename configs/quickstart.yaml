@@ -3,7 +3,6 @@ steps: 500
 batch_size: 128
 model:
   preset: tiny
-  text: {length: 12}
 data:
   source: scenes
 optimizer:

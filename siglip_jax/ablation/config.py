@@ -1,6 +1,7 @@
 """An ablation's file, expanded into the configs of its runs."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import draccus
 from etils import epath
 
+from siglip_jax.data.config import DataConfig
+from siglip_jax.data.sources import Source, fingerprint, open_splits
 from siglip_jax.errors import UserError
 from siglip_jax.shipped import ABLATIONS
 from siglip_jax.train.config import TrainConfig
@@ -25,11 +28,27 @@ class _File:
     seeds: list[int] = dataclasses.field(default_factory=lambda: [0, 1, 2])
 
 
+class TrainingData:
+    """Opened on demand, and once for all the trials that share it."""
+
+    def __init__(self, config: DataConfig):
+        self._config = config
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return open_splits(self._config)[0]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.source)
+
+
 class Trial(NamedTuple):
     """One seed of one variant."""
 
     variant: str
     config: TrainConfig
+    data: TrainingData
 
     def folder(self, workdir: epath.Path) -> epath.Path:
         name = re.sub(r"[^\w.=+-]+", "_", self.variant).strip("._") or "_"
@@ -51,12 +70,15 @@ def load_ablation(name: str, overrides: Mapping[str, Any] | None = None) -> Abla
         raise UserError(f"{name} varies {min(fixed)}, so it cannot be set for all runs")
     base = find_config(file.base, beside=path)
     trials = []
+    sources: dict[str, TrainingData] = {}
     for seed, (variant, changes) in itertools.product(dict.fromkeys(file.seeds), variants.items()):
         settings = {**flatten(file.settings), **changes, **overrides, "seed": seed}
         try:
-            trials.append(Trial(variant, load_config(base, settings)))
+            config = load_config(base, settings)
         except UserError as error:
             raise UserError(f"variant {variant!r}: {error}") from None
+        data = sources.setdefault(repr(config.data), TrainingData(config.data))
+        trials.append(Trial(variant, config, data))
     if not trials or len({trial.folder(path) for trial in trials}) < len(trials):
         raise UserError(
             f"{path} needs a seed, and variants whose names differ in a letter or digit"
@@ -76,11 +98,12 @@ def _read(path: epath.Path) -> _File:
 
 
 def _variants(file: _File) -> dict[str, Settings]:
+    short = [key.split(".")[-1] for key in file.grid]
+    axes = short if len(set(short)) == len(short) else list(file.grid)
     variants = {}
-    for (name, own), *values in itertools.product(
-        (file.variants or {"": {}}).items(), *file.grid.values()
-    ):
-        point = dict(zip(file.grid, values, strict=True))
-        label = ", ".join([name] * bool(name) + [f"{key}={value}" for key, value in point.items()])
-        variants[label or "base"] = flatten(own) | point
+    for name, own in (file.variants or {"": {}}).items():
+        for values in itertools.product(*file.grid.values()):
+            parts = [name, *(f"{axis}={value}" for axis, value in zip(axes, values, strict=True))]
+            point = dict(zip(file.grid, values, strict=True))
+            variants[", ".join(filter(None, parts)) or "base"] = flatten(own) | point
     return variants

@@ -1,7 +1,6 @@
 """What an ablation's runs found, read from their folders."""
 
 import csv
-import dataclasses
 import io
 import statistics
 from typing import Any, NamedTuple
@@ -10,9 +9,9 @@ from etils import epath
 
 from siglip_jax.ablation.config import Ablation, Trial
 from siglip_jax.checkpoints.files import read_json
-from siglip_jax.train.config_file import load_config
+from siglip_jax.errors import UserError
 from siglip_jax.train.folder import RunFolder
-from siglip_jax.train.metrics import Row, read_rows
+from siglip_jax.train.metrics import Row, scored_rows
 
 EARLY_STEPS = 100
 
@@ -30,13 +29,15 @@ def failure_file(trial: Trial, workdir: epath.Path) -> epath.Path:
 
 
 def is_finished(trial: Trial, workdir: epath.Path) -> bool:
-    """A folder that was trained with another config does not count."""
+    """By the trainer's own rule: a run with other settings or other data does not count."""
     folder = RunFolder(trial.folder(workdir))
     if not folder.report.exists():
         return False
-    stored, wanted = load_config(folder.config), trial.config
-    steps = wanted.steps or stored.steps  # A run stores the steps that its epochs came to.
-    return stored == dataclasses.replace(wanted, steps=steps, cluster=stored.cluster)
+    try:
+        config = trial.config.with_steps(trial.data.source.size)
+        return folder.is_finished(config, folder.resume_step(config, trial.data.fingerprint))
+    except (UserError, OSError):
+        return False  # Launching it will say why.
 
 
 def read_results(ablation: Ablation, workdir: epath.Path) -> list[Result]:
@@ -78,9 +79,8 @@ def _read_result(trial: Trial, workdir: epath.Path) -> Result:
         status = f"failed: {failure.read_text()}" if failure.exists() else "pending"
         return Result(trial.variant, trial.config.seed, status, {}, [])
     folder = RunFolder(trial.folder(workdir))
-    rows = read_rows(folder.metrics)
-    scores = {k: v for k, v in read_json(folder.scores).items() if isinstance(v, float)}
-    rows[-1] |= {f"eval/{name}": score for name, score in scores.items()}
+    rows, scores = scored_rows(folder), read_json(folder.scores)
+    scores = {name: score for name, score in scores.items() if isinstance(score, float)}
     figures = {name: value for name, value in _training_figures(rows).items() if value is not None}
     return Result(trial.variant, trial.config.seed, "finished", scores | figures, rows)
 

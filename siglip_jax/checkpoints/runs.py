@@ -13,7 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from siglip_jax.checkpoints.files import parsing
+from siglip_jax.checkpoints.files import is_remote, parsing
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.errors import UserError
 from siglip_jax.models.lora import merge_adapters
@@ -26,9 +26,13 @@ def latest_step(folder: epath.PathLike) -> int | None:
     directory = _directory(folder)
     if not directory.exists():
         return None
-    return max(
-        (found.step for found in ocp.step.standard_name_format().find_all(directory)), default=None
+    # Orbax's own listing would take hold of the accelerators. It renames a finished checkpoint,
+    # or, in a bucket, marks it.
+    found = (path for path in directory.iterdir() if path.name.isdecimal())
+    whole = (
+        path for path in found if not is_remote(path) or (path / "commit_success.txt").exists()
     )
+    return max((int(path.name) for path in whole), default=None)
 
 
 def read_run(folder: epath.PathLike) -> tuple[ModelSpec, Arrays]:

@@ -34,8 +34,9 @@ def prior_bias(batch_size: int, *, texts: int | None = None, matches: float | No
         texts: M; by default N.
         matches: P, the matching pairs; by default one per image.
     """
-    texts = batch_size if texts is None else texts
-    matches = batch_size if matches is None else matches
+    batch_size = int(batch_size)  # An int32 would overflow below.
+    texts = batch_size if texts is None else int(texts)
+    matches = batch_size if matches is None else float(matches)
     if batch_size < 1 or not 0 < matches < batch_size * texts:
         raise ValueError(
             "a prior needs both matching and non-matching pairs, but a batch of "

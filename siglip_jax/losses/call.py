@@ -98,6 +98,8 @@ def run_on_devices(
 
     axes, mesh = placement
     if mesh is None:
+        if axes and jax.sharding.get_abstract_mesh().explicit_axes:  # a partly manual `shard_map`
+            pairs = jax.sharding.reshard(pairs, layout(()))
         return on_device(pairs)
     if mesh.explicit_axes:  # `shard_map` does not move data along Explicit axes by itself.
         explicit = layout(tuple(axis for axis in axes if axis in mesh.explicit_axes))

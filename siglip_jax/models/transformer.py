@@ -71,8 +71,10 @@ class Layers(nnx.Module):
         self.depth = tower.depth
         self.compute = compute
         if compute.unroll:
-            # Iterating over an array unstacks it at once, so its gradient is one concatenation.
-            layers = zip(*weights.values(), strict=True)
+            # `unstack`'s gradient is one concatenation, where slices' would each be padded and
+            # summed. NumPy arrays are iterated instead, which copies nothing.
+            stacks = (jnp.unstack(w) if isinstance(w, jax.Array) else w for w in weights.values())
+            layers = zip(*stacks, strict=True)
             self.blocks = nnx.List(
                 Block(dict(zip(weights, layer, strict=True)), tower, compute) for layer in layers
             )

@@ -9,7 +9,8 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4
 
 def keep_freed_memory() -> None:
     """By default glibc hands each step's buffers back to the system, and the next step pays a
-    page fault for every 4 kB of them: up to a third of its time. This lasts for the process."""
+    page fault for every 4 kB of them: up to a third of a small model's time. This lasts for the
+    process, and does not reach a worker thread's buffers of more than 64 MB."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)

@@ -1,8 +1,9 @@
 """Every setting of a training run, with its default."""
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from siglip_jax.data.config import DataConfig
 from siglip_jax.errors import UserError
@@ -81,7 +82,7 @@ class LossConfig:
 
     def __post_init__(self) -> None:
         scale, bias = (x if isinstance(x, float) else 1.0 for x in (self.scale, self.bias))
-        is_sigmoid, distils = self.kind == "sigmoid", bool(self.teacher and self.teacher_weight)
+        is_sigmoid, distils = self.kind == "sigmoid", self.distils
         sigmoid_only = {
             "negatives": self.negatives != "all",
             "bias_policy": self.bias_policy != "learned",
@@ -108,6 +109,10 @@ class LossConfig:
                 "label_weight 0 needs a loss.teacher": distils or self.label_weight > 0,
             },
         )
+
+    @property
+    def distils(self) -> bool:
+        return bool(self.teacher and self.teacher_weight)
 
     def learns(self, name: str) -> bool:
         """Whether the optimiser moves "log_scale", or "bias"."""
@@ -221,6 +226,9 @@ class TrainConfig:
                 "init and model.image_tower both give an image tower": not (
                     has_image and self.model.image_tower
                 ),
+                "model.tokenizer cannot replace a trained text tower's": not (
+                    self.model.tokenizer and (self.init or self.model.text_tower)
+                ),
                 "model.text_tower needs init_text false": not (has_text and self.model.text_tower),
                 "loss.class_bias and data.stratify correct the same imbalance": not (
                     self.loss.class_bias and self.data.stratify
@@ -237,6 +245,18 @@ class TrainConfig:
     @property
     def batch_sizes(self) -> set[int]:
         return {self.batch_size, *self.batch_ramp.values()}
+
+    def with_steps(self, pairs: int | None) -> Self:
+        """With `steps` set, for a source of that size. `epochs` stays only if it decided them."""
+        if self.steps or not self.epochs:
+            return dataclasses.replace(self, epochs=None)
+        if pairs is None or self.batch_ramp:
+            raise UserError(
+                "epochs needs a source of known size and no batch_ramp: set steps instead"
+            )
+        return dataclasses.replace(
+            self, steps=max(1, math.ceil(self.epochs * pairs / self.batch_size))
+        )
 
     def batch_size_at(self, step: int) -> int:
         """The size of the batch that follows `step` finished steps."""

@@ -116,8 +116,9 @@ def _decode(key: str, value: Any) -> Any:
     fits = (
         isinstance(value, bool) == (bool in allowed) and isinstance(value, list | tuple) == is_list
     )
+    items = value.values() if isinstance(value, dict) else value if is_list and fits else [value]
     try:
-        if fits and value is not None:
+        if fits and None not in items:
             return draccus.decode(hint, value)
     except (draccus.ParsingError, draccus.utils.DecodingError, AttributeError, TypeError):
         pass

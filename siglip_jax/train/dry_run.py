@@ -29,7 +29,9 @@ def dry_run(config: TrainConfig) -> Needs:
     model = model_config(config, read_spec(config.init).config if config.init else None)
     plan = Plan(config, model, training_mesh(config.compute.fsdp), cached_images=may_cache(config))
     state = abstract_state(plan)
-    teacher_width = read_spec(config.loss.teacher).config.width if config.loss.teacher else None
+    teacher_width = (
+        read_spec(str(config.loss.teacher)).config.width if config.loss.distils else None
+    )
     step = jit_step(plan).lower(state, abstract_batch(plan, teacher_width)).compile()
     resident, working = memory_needs(step)
     return Needs(

@@ -38,8 +38,7 @@ class Feed(contextlib.AbstractContextManager):
         self._position: Any = None
         self._named: set[str] = set()
         with failing_together():
-            name = plan.config.loss.teacher
-            self._teacher = TeacherModel(plan, name) if name else None
+            self._teacher = TeacherModel(plan) if plan.config.loss.distils else None
             self._offsets = _class_offsets(source) if plan.config.loss.class_bias else None
         self._open(plan.config.batch_size_at(step), positions)
 

@@ -1,6 +1,7 @@
 """A run folder's own files, and the rule for which runs may continue in it."""
 
 import dataclasses
+import os
 from typing import Any
 
 from etils import epath
@@ -30,8 +31,7 @@ ADJUSTABLE = (
         "data.max_skip_rate",
     ),
 )
-# Of those, the ones whose change would make a finished run's scores mislead.
-SCORED = ("batch_size", "batch_ramp", "eval_limit", "data.eval_source")
+EVALUATION = ("eval_limit", "data.eval_source")
 
 
 class RunFolder:
@@ -56,22 +56,19 @@ class RunFolder:
         step = latest_step(self.path) or 0
         if not step and not (self.metrics.exists() and self.metrics.read_bytes()):
             return 0  # That run never made a step, so there is nothing to lose.
-        previous = load_config(self.config)
-        stored, wanted = _fixed_settings(previous), _fixed_settings(config)
-        changes = [f"{k} was {v!r}, now {wanted[k]!r}" for k, v in stored.items() if v != wanted[k]]
+        changes = self._differences(config, step)
         if not changes and identity["data"] != data:
-            changes.append("its training pairs were different")
-        if step > (config.steps or 0):
-            changes.append(f"it has already made {step} steps")
-        if step == config.steps and self.report.exists():
-            before, now = (flatten(dataclasses.asdict(c)) for c in (previous, config))
-            changes += [f"it finished with {k} {before[k]}" for k in SCORED if before[k] != now[k]]
+            changes = ["its training pairs were different"]
         if changes:
+            hint = f", with --init {self.path} to build on its model" if step else ""
+            why = "; ".join(changes)
             raise UserError(
-                f"{self.path} holds a different run ({'; '.join(changes)}): use another "
-                f"--workdir, with --init {self.path} to build on its model"
+                f"{self.path} holds a different run ({why}): use another --workdir{hint}"
             )
         return step
+
+    def is_finished(self, config: TrainConfig, step: int) -> bool:
+        return step == config.steps and self.report.exists()
 
     def create(self, data: str, spec: ModelSpec) -> None:
         write_json(self.identity, {"format_version": FORMAT_VERSION, "data": data})
@@ -85,6 +82,22 @@ class RunFolder:
         self.report.unlink(missing_ok=True)
         self.scores.unlink(missing_ok=True)
 
+    def _differences(self, config: TrainConfig, step: int) -> list[str]:
+        stored, wanted = _comparable(load_config(self.config)), _comparable(config)
+        changed = {key for key in stored if stored[key] != wanted[key]}
+        refused = {key for key in changed if not key.startswith(ADJUSTABLE)}
+        # Scores that are on record must go on meaning what the config says.
+        if self.is_finished(config, step):
+            refused |= changed & {"batch_size", "batch_ramp", *EVALUATION}
+        if self.scores_before.exists():
+            refused |= changed & set(EVALUATION)
+        if step and config.epochs and "batch_size" in changed - refused:
+            raise UserError("to resume at another batch_size, give the run's length with --steps")
+        differences = [f"{key} was {stored[key]!r}, now {wanted[key]!r}" for key in sorted(refused)]
+        if step > (config.steps or 0):
+            differences.append(f"it has already made {step} steps")
+        return differences
+
     def _refuse_foreign_files(self) -> None:
         ours = [path for path in vars(self).values() if path != self.path]
         ours += [self.path / name for name in ("checkpoints", "model.json", "tokenizer.json")]
@@ -95,6 +108,6 @@ class RunFolder:
             )
 
 
-def _fixed_settings(config: TrainConfig) -> dict[str, Any]:
+def _comparable(config: TrainConfig) -> dict[str, Any]:
     settings = flatten(dataclasses.asdict(config))
-    return {key: value for key, value in settings.items() if not key.startswith(ADJUSTABLE)}
+    return settings | {"init": config.init and os.path.normpath(config.init)}

@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from siglip_jax.checkpoints.files import is_remote, parsing, replace_file
+from siglip_jax.checkpoints.files import is_remote, parsing, read_json, replace_file
 from siglip_jax.train.folder import RunFolder
 
 Row = dict[str, Any]
@@ -50,6 +50,12 @@ def read_rows(path: epath.Path) -> list[Row]:
     *whole, _torn = path.read_bytes().split(b"\n")  # A kill can cut the last line short.
     with parsing(path):
         return [json.loads(line) for line in whole]
+
+
+def scored_rows(folder: RunFolder) -> list[Row]:
+    """A finished run's rows, with the final scores added to the last."""
+    *earlier, last = read_rows(folder.metrics) or [{}]
+    return [*earlier, last | {f"eval/{k}": v for k, v in read_json(folder.scores).items()}]
 
 
 def _line(row: Row) -> bytes:

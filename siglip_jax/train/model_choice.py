@@ -24,13 +24,18 @@ def model_config(config: TrainConfig, init: ModelConfig | None = None) -> ModelC
         raise UserError(f"model.preset is {choice.preset!r}; choose from {', '.join(PRESETS)}")
     preset, (image_backbone, text_backbone) = PRESETS[choice.preset], _backbones(config)
     text = text_backbone.config if text_backbone else _changed(preset.text, choice.text)
-    if init is None:
-        image = image_backbone.config if image_backbone else _changed(preset.image, choice.image)
-        return ModelConfig(image, text)
-    image = dataclasses.replace(init.image, size=choice.image.size or init.image.size)
-    if not config.init_text and not text_backbone:  # A new tower reads the model's own tokens.
-        text = dataclasses.replace(text, length=init.text.length, vocab_size=init.text.vocab_size)
-    return ModelConfig(image, init.text if config.init_text else text)
+    image = image_backbone.config if image_backbone else _changed(preset.image, choice.image)
+    if init:
+        image = dataclasses.replace(init.image, size=choice.image.size or init.image.size)
+        if config.init_text:
+            text = init.text
+        elif not text_backbone:  # A new tower reads the model's own tokens.
+            text = dataclasses.replace(
+                text, length=init.text.length, vocab_size=init.text.vocab_size
+            )
+    _check_applied("image", choice.image, image)
+    _check_applied("text", choice.text, text)
+    return ModelConfig(image, text)
 
 
 def starting_model(config: TrainConfig, source: Source) -> tuple[ModelSpec, dict[str, Any]]:
@@ -44,6 +49,10 @@ def starting_model(config: TrainConfig, source: Source) -> tuple[ModelSpec, dict
     backbones = _backbones(config)
     for backbone in filter(None, backbones):
         weights |= backbone.read_weights()
+    starts = {"log_scale": config.loss.scale, "bias": config.loss.bias}
+    if taught := [name for name, start in starts.items() if start == "teacher"]:
+        _, teacher = read_model(str(config.loss.teacher))
+        weights |= {name: teacher[name] for name in taught}
 
     if backbones[1] and backbones[1].tokenizer:
         tokenizer = backbones[1].tokenizer
@@ -73,7 +82,18 @@ def _backbones(config: TrainConfig) -> tuple[Backbone | None, Backbone | None]:
 
 
 def _changed(tower: Any, sizes: TowerSizes) -> Any:
-    changes = {name: size for name, size in vars(sizes).items() if size is not None}
-    if unknown := changes.keys() - vars(tower).keys():
-        raise UserError(f"the preset's {tower.kind} tower has no {min(unknown)} to change")
+    changes = {
+        key: size for key, size in vars(sizes).items() if size is not None and key in vars(tower)
+    }
     return dataclasses.replace(tower, **changes)
+
+
+def _check_applied(name: str, sizes: TowerSizes, tower: Any) -> None:
+    for key, wanted in vars(sizes).items():
+        actual = getattr(tower, key, None)
+        is_upper_bound = key == "vocab_size" and wanted and wanted > tower.vocab_size
+        if wanted not in (None, actual) and not is_upper_bound:
+            has = f"has {actual}" if actual else "has no such size"
+            raise UserError(
+                f"model.{name}.{key} is {wanted}, but the tower that this run starts from {has}"
+            )

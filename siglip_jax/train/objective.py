@@ -96,7 +96,7 @@ def batch_loss(
             "gradient_balance": -sums.negative / sums.positive,
         }
     loss *= config.label_weight
-    if config.teacher and config.teacher_weight:
+    if config.distils:
         distance = distillation_loss(images, texts, scale, bias, batch.teacher, **options)
         loss, metrics["distillation_loss"] = loss + config.teacher_weight * distance, distance
     return loss, metrics | {"loss": loss}, running

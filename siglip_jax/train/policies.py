@@ -32,8 +32,6 @@ class Policies:
         loss, size, is_due = self._loss, len(batch.valid), step % self._loss.policy_every == 0
         if loss.scale_policy == "dynamic" and is_due:
             state = _setting(state, "log_scale", -math.log(self._temperature(state, batch)))
-        elif loss.scale == "teacher" and step == 0:
-            state = _setting(state, "log_scale", math.log(batch.teacher.scale))
         if loss.kind == "softmax":
             return state
         if last_size is None:
@@ -59,7 +57,7 @@ class Policies:
             case "none":
                 return 0.0
             case "teacher":
-                return float(batch.teacher.bias)
+                return float(state.weights["bias"])
             case None if self._config.init and self._config.init_text:
                 return float(state.weights["bias"])
         prior = self._prior(batch, len(batch.valid))

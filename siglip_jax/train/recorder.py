@@ -79,7 +79,7 @@ class Recorder:
         if skipped >= MAX_SKIPPED_IN_A_ROW or nothing_learnt:
             raise UserError(
                 f"steps {step - skipped + 1} to {step} were all non-finite, and none was applied: "
-                "try a lower optimizer.learning_rate"
+                "try a lower optimizer.learning_rate, in a new --workdir"
             )
 
     def _row(self, step: _Step) -> Row:

@@ -17,7 +17,8 @@ from siglip_jax.train.state import place, with_shardings
 class TeacherModel:
     """It has its own preprocessing, `spec`, so its batches are made apart from the student's."""
 
-    def __init__(self, plan: Plan, name: str):
+    def __init__(self, plan: Plan):
+        name = str(plan.config.loss.teacher)
         self.spec, weights = read_model(name)
         frozen = dataclasses.replace(plan.config, init=name, lock_image=True)
         own = dataclasses.replace(plan, config=frozen, model=self.spec.config, cached_images=False)

@@ -28,7 +28,7 @@ from siglip_jax.train.folder import RunFolder
 from siglip_jax.train.image_cache import ImageCache
 from siglip_jax.train.lock import sole_writer
 from siglip_jax.train.loop import Run, run_steps
-from siglip_jax.train.metrics import MetricsLog, read_rows
+from siglip_jax.train.metrics import MetricsLog, scored_rows
 from siglip_jax.train.model_choice import starting_model
 from siglip_jax.train.objective import Batch, Metrics
 from siglip_jax.train.plan import Plan
@@ -59,13 +59,13 @@ def train(config: TrainConfig, workdir: epath.PathLike) -> Outcome:
             source, held_out = open_splits(config.data)
             if held_out:
                 require_usable_pair(held_out)  # now, rather than after the last step
-            config, data = _with_steps(config, source), fingerprint(source)
+            config, data = config.with_steps(source.size), fingerprint(source)
             check_lock = stack.enter_context(sole_writer(folder.path)) if is_lead_host() else None
             step = folder.resume_step(config, data)
             spec, given = (ModelSpec.load(workdir), {}) if step else starting_model(config, source)
             plan = _plan(config, spec, source)
         _check_hosts_agree(config, data, step)
-        if step == plan.steps and gather_json(folder.report.exists())[0]:
+        if gather_json(folder.is_finished(config, step))[0]:
             return _outcome(folder, step)
 
         if step == 0:
@@ -88,15 +88,6 @@ def train(config: TrainConfig, workdir: epath.PathLike) -> Outcome:
         logger.info("Evaluating")
         on_lead_host(_write_results, folder, scorer.evaluate(run, samples=True))
         return _outcome(folder, run.step)
-
-
-def _with_steps(config: TrainConfig, source: Source) -> TrainConfig:
-    if config.steps or not config.epochs:
-        return config
-    if source.size is None or config.batch_ramp:
-        raise UserError("epochs needs a source of known size and no batch_ramp: set steps instead")
-    steps = math.ceil(config.epochs * source.size / config.batch_size)
-    return dataclasses.replace(config, steps=max(1, steps))
 
 
 def _plan(config: TrainConfig, spec: ModelSpec, source: Source) -> Plan:
@@ -170,7 +161,7 @@ def _write_results(folder: RunFolder, evaluation: Evaluation) -> None:
         folder.report,
         title=folder.path.resolve().name,
         config_yaml=folder.config.read_text(),
-        metrics=read_rows(folder.metrics),
+        metrics=scored_rows(folder),
         evaluation=evaluation,
         before=_read_if_there(folder.scores_before),
     )

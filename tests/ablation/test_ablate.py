@@ -1,4 +1,7 @@
 import csv
+import os
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -94,6 +97,12 @@ def test_jobs_share_the_runs_outlive_a_failure_and_resume(tmp_path):
     page = (out / "report.html").read_text()
     assert f"{sum(losses) / 2:.2f} ± {abs(losses[0] - losses[1]) / 2**0.5:.2f}" in page
     assert "<script>" not in page + (out / "plots/loss.svg").read_text()
+
+    # Only the trainers may take hold of the devices, and how often to save changes no result.
+    command = [sys.executable, "-m", "siglip_jax", "ablate", path, f"--workdir={out}"]
+    command += ["--jobs=4", "--job=3", "--checkpoint_every=2"]
+    no_devices = os.environ | {"JAX_PLATFORMS": "none"}
+    assert "2/2" in subprocess.run(command, env=no_devices, capture_output=True, text=True).stdout
 
     # Runs that were made with other settings are never passed off as results.
     _, rows = ablate("--jobs", "4", "--job", "3", "--optimizer.b2", "0.5")

@@ -52,6 +52,7 @@ def test_calibration_with_ids_masks_and_raw_embeddings():
 
 def test_default_prior():
     assert losses.prior_bias(256) == pytest.approx(-math.log(255))
+    assert losses.prior_bias(np.int32(100_001)) == pytest.approx(-math.log(100_000))
 
 
 @pytest.mark.parametrize(

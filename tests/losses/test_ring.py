@@ -125,6 +125,19 @@ def test_global_arrays(kind, image_spec, text_spec, axis_name, give_mesh, uses_r
     assert_close(loss(*arguments), EXPECTED[0])
 
 
+def test_inside_a_partly_manual_shard_map():
+    mesh = make_mesh(AxisType.Explicit, x=3, y=2)
+    loss = jax.shard_map(
+        functools.partial(sigmoid_loss, axis_name="x"),
+        in_specs=(P("x"), P("x"), P(), P()),
+        out_specs=P(),
+        axis_names={"x"},
+    )
+    with jax.set_mesh(mesh):
+        result = jax.jit(jax.value_and_grad(loss, ALL))(*placed(mesh, P("x", "y"), P(("x", "y"))))
+    assert_close(result, EXPECTED)
+
+
 def test_ring_under_vmap_and_remat():
     image, text, scale, bias = ARGUMENTS
     loss = jax.checkpoint(functools.partial(sigmoid_loss, mesh=make_mesh(data=4)))

@@ -13,6 +13,7 @@ SETTINGS = {
     "batch_size": 16,
     "log_every": 1,
     "model.image.size": 16,
+    "model.text.length": 12,
     "optimizer.kind": "adamw",
     "optimizer.learning_rate": 3e-3,
     "compute.peak_tflops": 1.0,

@@ -69,6 +69,7 @@ def test_bad_files(tmp_path, text, message):
         ("quickstart --steps many", "steps must be int"),
         ("quickstart --steps 2.5", "steps must be int"),
         ("quickstart --seed null", "seed must be int"),
+        ("quickstart --batch_ramp {2:}", "batch_ramp must be dict"),
         ("quickstart --steps 0", "steps must be positive"),
         ("quickstart --steps", "--steps needs a value"),
         ("quickstart --loss.kind hinge", "sigmoid"),

@@ -31,6 +31,7 @@ from tests.train.test_step import make_plan
 
 pytestmark = pytest.mark.xdist_group("methods")
 CLIP = ModelConfig(ResNetConfig(16, 8, 4, (8, 16), (1, 1)), BertConfig(12, 300, 16, 1, 2, 32))
+NO_SIZES = {key: None for key in small.SETTINGS if key.startswith("model.")}
 
 
 @pytest.fixture(scope="module")
@@ -107,11 +108,10 @@ def test_batch_norm_spans_all_devices_ignores_padding_and_freezes_under_micro_ba
 @pytest.fixture(scope="module")
 def clip_run(tmp_path_factory, table):
     folder = tmp_path_factory.mktemp("clip")
-    sizes = {key: None for key in small.SETTINGS if key.startswith("model.")}
     changes = {"model.preset": "clip", "data.source": table, "loss.kind": "softmax", "steps": 3}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(model_choice.PRESETS, "clip", CLIP)
-        train(small.config(sizes | changes), folder)
+        train(small.config(NO_SIZES | changes), folder)
     return folder
 
 
@@ -138,7 +138,9 @@ def test_a_student_that_is_its_teacher_has_nothing_to_learn(clip_run, table, tmp
         "loss.keep": 3,
         "optimizer.learning_rate": 0.0,
     }
-    train(small.config(changes), tmp_path)
+    with pytest.raises(UserError, match=r"image\.width is 32, but the tower .* has 16"):
+        train(small.config(NO_SIZES | changes | {"model.image.width": 32}), tmp_path)
+    train(small.config(NO_SIZES | changes), tmp_path)
     for row in small.rows(tmp_path):
         assert abs(row["distillation_loss"]) < 1e-5 < row["loss"]
         assert row["bias"] == siglip_jax.load(clip_run).bias != 0

@@ -1,5 +1,6 @@
 """Whole runs, in this process, on eight devices."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -14,6 +15,7 @@ import siglip_jax
 from siglip_jax.checkpoints.runs import latest_step, read_run
 from siglip_jax.cli.main import main
 from siglip_jax.errors import UserError
+from siglip_jax.train.config_file import load_config
 from siglip_jax.train.lock import sole_writer
 from siglip_jax.train.trainer import train
 from tests.train import small
@@ -78,8 +80,8 @@ def test_the_same_command_again_changes_nothing(finished, settings):
         ({"optimizer.learning_rate": 1.0}, "optimizer.learning_rate was"),
         ({"data.source": "scenes:test"}, "training pairs were different"),
         ({"steps": 5}, "already made 10 steps"),
-        ({"batch_size": 8}, "finished with batch_size 16"),
-        ({"eval_limit": 3}, "finished with eval_limit None"),
+        ({"batch_size": 8}, "batch_size was 16, now 8"),
+        ({"eval_limit": 3}, "eval_limit was None"),
     ],
 )
 def test_a_different_run_is_refused(finished, settings, change, message):
@@ -103,6 +105,8 @@ def test_a_folder_in_use_is_refused(tmp_path):
 
 def test_resuming_at_another_batch_size_shifts_the_bias(copy, settings):
     bias = float(read_run(copy)[1]["bias"])
+    with pytest.raises(UserError, match="length with --steps"):
+        train(small.config(settings, steps=None, epochs=9, batch_size=8), copy)
     train(small.config(settings, steps=11, batch_size=8), copy)
     rows = small.rows(copy)
     assert [row["step"] for row in rows] == list(range(1, 12))
@@ -166,6 +170,9 @@ def test_finetuning_at_rate_zero_keeps_the_model(tmp_path, finished, table, caps
     assert not changed_weights(finished, tmp_path)
     assert json.loads((tmp_path / "eval_before.json").read_text()) == small.scores(tmp_path)
     assert " -> " in capsys.readouterr().out
+    longer = dataclasses.replace(load_config(tmp_path / "config.yaml"), steps=3, eval_limit=2)
+    with pytest.raises(UserError, match="eval_limit was None"):  # it would spoil the comparison
+        train(longer, tmp_path)
 
 
 def test_lora_changes_only_layer_kernels_and_by_a_low_rank(tmp_path, finished, table):

@@ -11,6 +11,6 @@ data:
   source: datasets/emoji/pairs.csv
   holdout: 0.15
 optimizer:
-  learning_rate: 3.0e-3
+  learning_rate: 2.0e-3
 compute:
   unroll: true

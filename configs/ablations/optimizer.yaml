@@ -1,0 +1,4 @@
+title: Muon against AdamW
+base: bases/cpu.yaml
+grid:
+  optimizer.kind: [adamw, muon]

@@ -1,0 +1,2 @@
+extends: optimizer
+base: bases/paper.yaml
