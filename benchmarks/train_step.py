@@ -21,9 +21,9 @@ def our_step(batch_size):
 
     from siglip_jax.sharding import training_mesh
     from siglip_jax.train.allocator import keep_freed_memory
+    from siglip_jax.train.batch import abstract_batch
     from siglip_jax.train.config import TrainConfig
     from siglip_jax.train.model_choice import model_config
-    from siglip_jax.train.objective import abstract_batch
     from siglip_jax.train.plan import Plan
     from siglip_jax.train.state import create_state, place
     from siglip_jax.train.step import jit_step

@@ -9,7 +9,7 @@ from etils import epath
 
 from siglip_jax.checkpoints import backbone_names
 from siglip_jax.checkpoints.files import parsing, read_json, read_tokenizer_json
-from siglip_jax.checkpoints.foreign import require
+from siglip_jax.checkpoints.foreign import require_settings
 from siglip_jax.checkpoints.location import Location, locate
 from siglip_jax.checkpoints.naming import Naming, import_weights
 from siglip_jax.checkpoints.tensors import Tensor, Tensors, find_safetensors
@@ -45,7 +45,7 @@ def open_image_backbone(name: str, size: int, projection: int) -> Backbone:
 def open_text_backbone(name: str, length: int) -> Backbone:
     location, stored = _open(name, ("bert",))
     plain = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
-    require(name, stored, plain | {"layer_norm_eps": 1e-12, "pad_token_id": PAD_ID})
+    require_settings(name, stored, plain | {"layer_norm_eps": 1e-12, "pad_token_id": PAD_ID})
     with parsing(name):
         if length > (longest := stored["max_position_embeddings"]):
             raise UserError(f"{name} reads at most {longest} tokens, not {length}")
@@ -66,7 +66,9 @@ def open_text_backbone(name: str, length: int) -> Backbone:
 
 def _resnet(location: Location, stored: dict[str, Any], shared: dict[str, Any]) -> Backbone:
     strides = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
-    require(location, stored, {"layer_type": "bottleneck", "hidden_act": "relu", **strides})
+    require_settings(
+        location, stored, {"layer_type": "bottleneck", "hidden_act": "relu", **strides}
+    )
     sizes = stored["embedding_size"], stored["hidden_sizes"], stored["depths"]
     config = ResNetConfig(**shared, **dict(zip(("stem", "widths", "depths"), sizes, strict=True)))
     return Backbone(
@@ -75,7 +77,9 @@ def _resnet(location: Location, stored: dict[str, Any], shared: dict[str, Any]) 
 
 
 def _vit(location: Location, stored: dict[str, Any], shared: dict[str, Any]) -> Backbone:
-    require(location, stored, {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False})
+    require_settings(
+        location, stored, {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False}
+    )
     is_dino = stored["model_type"] == "dinov2"
     config = VitConfig(
         **shared,

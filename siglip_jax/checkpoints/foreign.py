@@ -15,7 +15,9 @@ class ForeignCheckpoint(NamedTuple):
     open_tensors: Callable[[], Tensors]  # deferred, since it may download them
 
 
-def require(source: object, settings: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
+def require_settings(
+    source: object, settings: Mapping[str, Any], supported: Mapping[str, Any]
+) -> None:
     """Refuse settings under which we would silently compute something else. Unset ones pass."""
     for name, value in supported.items():
         if settings.get(name) not in (None, value):

@@ -16,7 +16,7 @@ from siglip_jax.checkpoints.files import (
     read_tokenizer_json,
     write_json,
 )
-from siglip_jax.checkpoints.foreign import ForeignCheckpoint, naflex_error, require
+from siglip_jax.checkpoints.foreign import ForeignCheckpoint, naflex_error, require_settings
 from siglip_jax.checkpoints.hf_names import NAMING
 from siglip_jax.checkpoints.location import Location
 from siglip_jax.checkpoints.naming import export_weights
@@ -26,7 +26,8 @@ from siglip_jax.checkpoints.tensors import find_safetensors
 from siglip_jax.data.images import FILTERS, ImageSpec
 from siglip_jax.data.tokenizer import Tokenizer, fix_length
 from siglip_jax.errors import UserError
-from siglip_jax.models.config import PRESETS, ImageTowerConfig, ModelConfig, TextTowerConfig
+from siglip_jax.models.config import ImageTowerConfig, ModelConfig, TextTowerConfig
+from siglip_jax.models.presets import PRESETS
 
 # In config.json, marks a tokenizer.json that we wrote, and holds what else it needs.
 OUR_SECTION = "siglip_jax"
@@ -74,7 +75,7 @@ def open_hf(location: Location, config_file: epath.Path) -> ForeignCheckpoint:
 def _read_tower(
     location: Location, stored: dict[str, Any], keys: dict[str, str], defaults: object
 ) -> dict[str, int]:
-    require(location, stored, LAYER_SETTINGS)
+    require_settings(location, stored, LAYER_SETTINGS)
     return {ours: stored.get(theirs, getattr(defaults, ours)) for ours, theirs in keys.items()}
 
 
@@ -96,7 +97,7 @@ def _read_image_spec(location: Location, config: ModelConfig) -> ImageSpec:
         return ImageSpec(size, "bilinear" if is_siglip2(config.text) else "bicubic")
     stored = read_json(path)
     stored = stored.get("image_processor", stored)
-    require(path, stored, {**PIXEL_SETTINGS, "size": {"height": size, "width": size}})
+    require_settings(path, stored, {**PIXEL_SETTINGS, "size": {"height": size, "width": size}})
     resample = stored.get("resample", FILTERS["bicubic"])
     for name, code in FILTERS.items():
         if code == resample:

@@ -6,7 +6,7 @@ import re
 from etils import epath
 
 from siglip_jax.checkpoints.files import parsing, read_json
-from siglip_jax.checkpoints.foreign import ForeignCheckpoint, naflex_error, require
+from siglip_jax.checkpoints.foreign import ForeignCheckpoint, naflex_error, require_settings
 from siglip_jax.checkpoints.location import Location
 from siglip_jax.checkpoints.naming import Naming, nest
 from siglip_jax.checkpoints.released_tokenizers import read_released_tokenizer
@@ -14,7 +14,8 @@ from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.checkpoints.tensors import find_safetensors
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.errors import UserError
-from siglip_jax.models.config import VARIANTS, ImageTowerConfig, ModelConfig, TextTowerConfig
+from siglip_jax.models.config import ImageTowerConfig, ModelConfig, TextTowerConfig
+from siglip_jax.models.presets import VARIANTS
 
 TIMM_VARIANTS = {"base": "B", "large": "L", "so400m": "So400m", "giantopt": "g-opt"}
 TIMM_NAME = re.compile(rf"vit_({'|'.join(TIMM_VARIANTS)})_patch(\d+)_siglip_\d+")
@@ -76,7 +77,7 @@ def open_open_clip(location: Location, config_file: epath.Path) -> ForeignCheckp
         if not (named := TIMM_NAME.fullmatch(tower)):
             raise UserError(f"{location} has a {tower} image tower; only SigLIP models load")
         pixels = stored.get("preprocess_cfg", {})
-        require(location, text | pixels, TEXT_SETTINGS | PIXEL_SETTINGS)
+        require_settings(location, text | pixels, TEXT_SETTINGS | PIXEL_SETTINGS)
         variant = VARIANTS[TIMM_VARIANTS[named[1]]]
         config = ModelConfig(
             ImageTowerConfig(image["image_size"], int(named[2]), *variant),

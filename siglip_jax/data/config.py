@@ -4,7 +4,7 @@ import dataclasses
 import io
 import math
 
-from siglip_jax.errors import UserError
+from siglip_jax.errors import UserError, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +45,13 @@ class DataConfig(SourceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        rules = {
-            "holdout must be at least 0 and below 1": 0 <= self.holdout < 1,
-            "crop must be above 0 and at most 1": 0 < self.crop <= 1,
-            "shuffle_buffer must be at least 1": self.shuffle_buffer >= 1,
-            "workers must be at least 1": self.workers is None or self.workers >= 1,
-            "max_skip_rate must be between 0 and 1": 0 <= self.max_skip_rate <= 1,
-            "mixture weights must be positive": all(
-                0 < weight < math.inf for weight in self.mixture.values()
-            ),
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise UserError(f"data.{rule}")
+        require(0 <= self.holdout < 1, "data.holdout must be at least 0 and below 1")
+        require(0 < self.crop <= 1, "data.crop must be above 0 and at most 1")
+        require(self.shuffle_buffer >= 1, "data.shuffle_buffer must be at least 1")
+        require(self.workers is None or self.workers >= 1, "data.workers must be at least 1")
+        require(0 <= self.max_skip_rate <= 1, "data.max_skip_rate must be between 0 and 1")
+        for weight in self.mixture.values():
+            require(0 < weight < math.inf, "data.mixture weights must be positive")
 
     @property
     def weights(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
 from siglip_jax.losses.pairs import Pairs, Tile
-from siglip_jax.losses.rows import Rows, check_sides_agree, checked_rows, checked_scalar
+from siglip_jax.losses.rows import Rows, checked_rows, checked_scalar
 
 
 class Teacher(NamedTuple):
@@ -47,19 +47,17 @@ def distillation_loss(
     """
     placement, pairs = checked_pairs(image, text, scale, bias, **options)
     teacher = lax.stop_gradient(Teacher(*teacher))
-    sides = []
-    for name, own, theirs in (
-        ("image", pairs.images, teacher.image),
-        ("text", pairs.texts, teacher.text),
-    ):
-        sides.append(checked_rows(f"teacher.{name}", theirs, None, None)._replace(ids=own.ids))
-        if sides[-1].length != own.length:
-            raise ValueError(f"teacher.{name} has {sides[-1].length} rows, not {own.length}")
-    check_sides_agree(*sides)
-    scalars = [
-        checked_scalar(f"teacher.{n}", getattr(teacher, n), pairs.dtype) for n in ("scale", "bias")
-    ]
-    pairs = pairs.with_statistics(*(side.embeddings for side in sides), shared=scalars)
+    images = checked_rows("teacher.image", teacher.image, None, None).embeddings
+    texts = checked_rows("teacher.text", teacher.text, None, None).embeddings
+    (n, width), m = images.shape, pairs.texts.length
+    if n != pairs.images.length or texts.shape != (m, width):
+        raise ValueError(
+            f"the teacher needs {pairs.images.length} images and {m} texts of one width, "
+            f"got {list(images.shape)} and {list(texts.shape)}"
+        )
+    teacher_scale = checked_scalar("teacher.scale", teacher.scale, pairs.dtype)
+    teacher_bias = checked_scalar("teacher.bias", teacher.bias, pairs.dtype)
+    pairs = pairs.with_statistics(images, texts, shared=(teacher_scale, teacher_bias))
     return run_on_devices(_mean_loss, placement, pairs)
 
 

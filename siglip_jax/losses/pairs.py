@@ -110,6 +110,9 @@ class Pairs:
             return lambda texts: function(tile(texts))
 
         tiling = Tiling(of_rows, self.split(images), self.split(texts))
+        if self.ring.size == tiling.down.tiles == tiling.across.tiles == 1:  # nothing to add up
+            sums = of_rows(images)(texts)
+            return sums._replace(per_text=jax.tree.map(jnp.transpose, sums.per_text))
         texts, zeros = vary((texts, tiling.zeros(images, texts)), varying_axes(self))
         add_shard = functools.partial(tiling.add_block, images)
         return tiling.finish(self.ring.turn(add_shard, texts, zeros))

@@ -6,13 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from siglip_jax.data.config import DataConfig
-from siglip_jax.errors import UserError
-
-
-def _require(section: str, rules: dict[str, bool]) -> None:
-    for rule, holds in rules.items():
-        if not holds:
-            raise UserError(section + rule)
+from siglip_jax.errors import require
+from siglip_jax.train.loss_config import LossConfig
 
 
 @dataclass(frozen=True)
@@ -58,70 +53,6 @@ class ComputeConfig:
 
 
 @dataclass(frozen=True)
-class LossConfig:
-    kind: Literal["sigmoid", "softmax"] = "sigmoid"
-    match_repeats: bool = True  # pairs that share a picture or a caption count as matches
-
-    # Where t and b start. By default: as in `init`, or else t = 10 (1/0.07 for softmax) and b
-    # calibrated on the first batch. With "none", b is 0 for good.
-    scale: float | Literal["teacher"] | None = None
-    bias: float | Literal["calibrated", "prior", "teacher", "none"] | None = None
-    scale_policy: Literal["learned", "frozen", "dynamic"] = "learned"
-    bias_policy: Literal["learned", "frozen", "reset"] = "learned"
-    policy_every: int = 1000  # steps between resets of b, and between updates of a dynamic t
-    class_bias: bool = False  # a further bias for each class, from its frequency
-
-    focal_gamma: float = 0.0
-    direction: Literal["both", "image_to_text", "text_to_image"] = "both"
-    negatives: Literal["all", "hardest", "easiest", "random"] = "all"
-    keep: int | None = None  # negatives for each image, unless all are kept
-
-    teacher: str | None = None  # a MODEL to distil, or to take t or b from
-    teacher_weight: float = 1.0  # of the distillation loss
-    label_weight: float = 1.0  # of the loss on the pairs themselves; 0 leaves only distillation
-
-    def __post_init__(self) -> None:
-        scale, bias = (x if isinstance(x, float) else 1.0 for x in (self.scale, self.bias))
-        is_sigmoid, distils = self.kind == "sigmoid", self.distils
-        sigmoid_only = {
-            "negatives": self.negatives != "all",
-            "bias_policy": self.bias_policy != "learned",
-            "teacher": distils,
-        }
-        _require(
-            "loss.",
-            {
-                f"{key} needs loss.kind sigmoid": is_sigmoid or not on
-                for key, on in sigmoid_only.items()
-            }
-            | {
-                "direction needs loss.kind softmax": not is_sigmoid or self.direction == "both",
-                "scale must be positive": 0 < scale < math.inf,
-                "bias must be finite": math.isfinite(bias),
-                "bias none cannot be reset": (self.bias, self.bias_policy) != ("none", "reset"),
-                "policy_every must be positive": self.policy_every > 0,
-                "focal_gamma must not be negative": self.focal_gamma >= 0,
-                "negatives and loss.keep go together": (self.negatives == "all") == (not self.keep),
-                "keep must be positive": self.keep is None or self.keep > 0,
-                "teacher is not set": bool(self.teacher)
-                or "teacher" not in (self.scale, self.bias),
-                "weights must not be negative": min(self.label_weight, self.teacher_weight) >= 0,
-                "label_weight 0 needs a loss.teacher": distils or self.label_weight > 0,
-            },
-        )
-
-    @property
-    def distils(self) -> bool:
-        return bool(self.teacher and self.teacher_weight)
-
-    def learns(self, name: str) -> bool:
-        """Whether the optimiser moves "log_scale", or "bias"."""
-        if name == "log_scale":
-            return self.scale_policy == "learned"
-        return self.kind == "sigmoid" and self.bias != "none" and self.bias_policy != "frozen"
-
-
-@dataclass(frozen=True)
 class OptimizerConfig:
     kind: Literal["adamw", "adafactor", "lion", "muon"] = "adamw"
     learning_rate: float = 1e-3
@@ -136,19 +67,13 @@ class OptimizerConfig:
     decay_image: bool | None = None
 
     def __post_init__(self) -> None:
-        rates = "learning_rate", "weight_decay", "image_lr_factor", "text_lr_factor"
-        _require(
-            "optimizer.",
-            {
-                f"{name} must be 0 or more": 0 <= (getattr(self, name) or 0) < math.inf
-                for name in rates
-            }
-            | {
-                "warmup is a share of the steps, from 0 to 1": 0 <= self.warmup <= 1,
-                "b1 and b2 must be at least 0 and below 1": 0 <= self.b1 < 1 and 0 <= self.b2 < 1,
-                "clip_norm must be positive": self.clip_norm > 0,
-            },
-        )
+        for name in ("learning_rate", "weight_decay", "image_lr_factor", "text_lr_factor"):
+            value = getattr(self, name) or 0
+            require(0 <= value < math.inf, f"optimizer.{name} must be 0 or more")
+        for name in ("b1", "b2"):
+            require(0 <= getattr(self, name) < 1, f"optimizer.{name} must be from 0 to below 1")
+        require(0 <= self.warmup <= 1, "optimizer.warmup is a share of the steps, from 0 to 1")
+        require(self.clip_norm > 0, "optimizer.clip_norm must be positive")
 
 
 @dataclass(frozen=True)
@@ -161,15 +86,9 @@ class ClusterConfig:
     host: int = 0
 
     def __post_init__(self) -> None:
-        _require(
-            "cluster.",
-            {
-                "host must be at least 0 and below cluster.hosts": 0 <= self.host < self.hosts,
-                "hosts above 1 needs cluster.coordinator": self.hosts == 1
-                or bool(self.coordinator),
-                "auto excludes cluster.coordinator": not (self.auto and self.coordinator),
-            },
-        )
+        require(0 <= self.host < self.hosts, "cluster.host must be from 0 to below cluster.hosts")
+        require(self.hosts == 1 or self.coordinator, "several hosts need cluster.coordinator")
+        require(not (self.auto and self.coordinator), "cluster.auto excludes cluster.coordinator")
 
 
 _POSITIVE = (
@@ -204,38 +123,37 @@ class TrainConfig:
 
     model: ModelChoice = ModelChoice()
     data: DataConfig = field(default_factory=DataConfig)
-    loss: LossConfig = LossConfig()
+    loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     compute: ComputeConfig = ComputeConfig()
     cluster: ClusterConfig = ClusterConfig()
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise UserError(f"{name} must be positive, not {value}")
-        needs_init = self.lora_rank or not self.init_text or self.init == ""
-        if not self.init and (needs_init or (self.lock_image and not self.model.image_tower)):
-            raise UserError("this config starts from a trained model: give it with --init MODEL")
-        has_image, has_text = bool(self.init), bool(self.init and self.init_text)
-        _require(
-            "",
-            {
-                "set steps or epochs": bool(self.steps or self.epochs),
-                "batch_size must be at least 2, to hold a negative": min(self.batch_sizes) >= 2,
-                "seed must be from 0 to 2**31 - 1": 0 <= self.seed < 2**31,
-                "init and model.image_tower both give an image tower": not (
-                    has_image and self.model.image_tower
-                ),
-                "model.tokenizer cannot replace a trained text tower's": not (
-                    self.model.tokenizer and (self.init or self.model.text_tower)
-                ),
-                "model.text_tower needs init_text false": not (has_text and self.model.text_tower),
-                "loss.class_bias and data.stratify correct the same imbalance": not (
-                    self.loss.class_bias and self.data.stratify
-                ),
-                "lora_rank needs init_text true": self.init_text or not self.lora_rank,
-            },
-        )
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"{name} must be positive, not {value}")
+        require(self.steps or self.epochs, "set steps or epochs")
+        require(min(self.batch_sizes) >= 2, "batch_size must be at least 2, to hold a negative")
+        require(0 <= self.seed < 2**31, "seed must be from 0 to 2**31 - 1")
+        if self.loss.class_bias:
+            require(
+                not self.data.stratify, "data.stratify leaves loss.class_bias nothing to correct"
+            )
+        self._check_starting_point()
+
+    def _check_starting_point(self) -> None:
+        model = self.model
+        locks_nothing = self.lock_image and not model.image_tower
+        if self.init == "" or self.lora_rank or locks_nothing or not self.init_text:
+            require(self.init, "this config starts from a trained model: give it with --init MODEL")
+        if self.init:
+            require(not model.image_tower, "init and model.image_tower both give an image tower")
+            require(
+                not (model.text_tower and self.init_text), "model.text_tower needs init_text false"
+            )
+            require(self.init_text or not self.lora_rank, "lora_rank needs init_text true")
+        if self.init or model.text_tower:
+            require(not model.tokenizer, "model.tokenizer cannot replace a trained model's own")
 
     @property
     def image_pretrained_apart(self) -> bool:
@@ -250,13 +168,12 @@ class TrainConfig:
         """With `steps` set, for a source of that size. `epochs` stays only if it decided them."""
         if self.steps or not self.epochs:
             return dataclasses.replace(self, epochs=None)
-        if pairs is None or self.batch_ramp:
-            raise UserError(
-                "epochs needs a source of known size and no batch_ramp: set steps instead"
-            )
-        return dataclasses.replace(
-            self, steps=max(1, math.ceil(self.epochs * pairs / self.batch_size))
+        require(
+            pairs is not None and not self.batch_ramp,
+            "a stream or a batch_ramp needs steps, not epochs",
         )
+        steps = math.ceil(self.epochs * (pairs or 0) / self.batch_size)
+        return dataclasses.replace(self, steps=max(1, steps))
 
     def batch_size_at(self, step: int) -> int:
         """The size of the batch that follows `step` finished steps."""

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from siglip_jax.checkpoints.formats import read_spec
 from siglip_jax.sharding import training_mesh
+from siglip_jax.train.batch import abstract_batch
 from siglip_jax.train.cluster import join_cluster
 from siglip_jax.train.config import TrainConfig
 from siglip_jax.train.image_cache import may_cache
 from siglip_jax.train.model_choice import model_config
-from siglip_jax.train.objective import abstract_batch
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state
 from siglip_jax.train.step import jit_step, memory_needs

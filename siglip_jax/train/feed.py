@@ -15,9 +15,9 @@ from siglip_jax.data.records import IndexedSource, Source
 from siglip_jax.errors import UserError
 from siglip_jax.losses import wide_ids
 from siglip_jax.sharding import gather_json, row_sharding
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.cluster import failing_together
 from siglip_jax.train.image_cache import ImageCache
-from siglip_jax.train.objective import Batch
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.teacher import TeacherModel
 

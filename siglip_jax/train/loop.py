@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.cluster import stop_requests
 from siglip_jax.train.feed import Feed
-from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.objective import Metrics
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.policies import Policies
 from siglip_jax.train.state import TrainState

@@ -8,11 +8,13 @@ from siglip_jax.checkpoints.formats import read_model, read_spec
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.sources import Source, sample_texts
-from siglip_jax.data.tokenizer import train_tokenizer
+from siglip_jax.data.tokenizer import Tokenizer, train_tokenizer
 from siglip_jax.errors import UserError
-from siglip_jax.models.config import PRESETS, ModelConfig
+from siglip_jax.models.config import ModelConfig, TextTowerConfig
+from siglip_jax.models.presets import PRESETS
 from siglip_jax.models.weights import resize_positions
 from siglip_jax.train.config import TowerSizes, TrainConfig
+from siglip_jax.train.loss_config import LossConfig
 
 TOKENIZER_SAMPLE = 200_000  # captions
 
@@ -30,9 +32,7 @@ def model_config(config: TrainConfig, init: ModelConfig | None = None) -> ModelC
         if config.init_text:
             text = init.text
         elif not text_backbone:  # A new tower reads the model's own tokens.
-            text = dataclasses.replace(
-                text, length=init.text.length, vocab_size=init.text.vocab_size
-            )
+            text = _fitted(text, init.text)
     _check_applied("image", choice.image, image)
     _check_applied("text", choice.text, text)
     return ModelConfig(image, text)
@@ -46,39 +46,42 @@ def starting_model(config: TrainConfig, source: Source) -> tuple[ModelSpec, dict
         _, weights = resize_positions(init.config, weights, model.image.size)
     if not config.init_text:
         weights = {name: array for name, array in weights.items() if name.startswith("image/")}
-    backbones = _backbones(config)
-    for backbone in filter(None, backbones):
+    tokenizer = init.tokenizer if init else None
+    for backbone in filter(None, _backbones(config)):
         weights |= backbone.read_weights()
-    starts = {"log_scale": config.loss.scale, "bias": config.loss.bias}
-    if taught := [name for name, start in starts.items() if start == "teacher"]:
-        _, teacher = read_model(str(config.loss.teacher))
-        weights |= {name: teacher[name] for name in taught}
-
-    if backbones[1] and backbones[1].tokenizer:
-        tokenizer = backbones[1].tokenizer
-    elif init:
-        tokenizer = init.tokenizer
-    else:
-        if config.model.tokenizer:
-            tokenizer = read_spec(config.model.tokenizer).tokenizer
-        else:
-            captions = sample_texts(source, TOKENIZER_SAMPLE)
-            tokenizer = train_tokenizer(captions, model.text.vocab_size, model.text.length)
-        tokens = {"length": tokenizer.length, "vocab_size": tokenizer.vocab_size}
-        model = ModelConfig(model.image, dataclasses.replace(model.text, **tokens))
+        tokenizer = backbone.tokenizer or tokenizer
+    if tokenizer is None:
+        tokenizer = _new_tokenizer(config, model.text, source)
+        model = ModelConfig(model.image, _fitted(model.text, tokenizer))
     image = ImageSpec(model.image.size, init.image.resample if init else "bilinear")
-    return ModelSpec(model, image, tokenizer), weights
+    return ModelSpec(model, image, tokenizer), weights | _from_teacher(config.loss)
 
 
 def _backbones(config: TrainConfig) -> tuple[Backbone | None, Backbone | None]:
-    choice = config.model
-    size, projection = choice.image.size or 224, choice.image.projection or 256
-    return (
-        open_image_backbone(choice.image_tower, size, projection) if choice.image_tower else None,
-        open_text_backbone(choice.text_tower, choice.text.length or 64)
-        if choice.text_tower
-        else None,
-    )
+    image, text, choice = None, None, config.model
+    if choice.image_tower:
+        size, projection = choice.image.size or 224, choice.image.projection or 256
+        image = open_image_backbone(choice.image_tower, size, projection)
+    if choice.text_tower:
+        text = open_text_backbone(choice.text_tower, choice.text.length or 64)
+    return image, text
+
+
+def _new_tokenizer(config: TrainConfig, text: TextTowerConfig, source: Source) -> Tokenizer:
+    if config.model.tokenizer:
+        return read_spec(config.model.tokenizer).tokenizer
+    return train_tokenizer(sample_texts(source, TOKENIZER_SAMPLE), text.vocab_size, text.length)
+
+
+def _fitted(text: TextTowerConfig, tokens: Tokenizer | TextTowerConfig) -> TextTowerConfig:
+    return dataclasses.replace(text, length=tokens.length, vocab_size=tokens.vocab_size)
+
+
+def _from_teacher(loss: LossConfig) -> dict[str, Any]:
+    starts = {"log_scale": loss.scale, "bias": loss.bias}
+    taught = [name for name, start in starts.items() if start == "teacher"]
+    teacher = read_model(str(loss.teacher))[1] if taught else {}
+    return {name: teacher[name] for name in taught}
 
 
 def _changed(tower: Any, sizes: TowerSizes) -> Any:

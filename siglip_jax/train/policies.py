@@ -11,7 +11,8 @@ from jax import Array
 from siglip_jax.errors import UserError
 from siglip_jax.losses import calibrate_bias, dynamic_temperature, prior_bias
 from siglip_jax.sharding import gather_arrays
-from siglip_jax.train.objective import Batch, embed, pairing
+from siglip_jax.train.batch import Batch
+from siglip_jax.train.objective import embed, pairing
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import TrainState, place
 from siglip_jax.train.step import step_key

@@ -3,8 +3,9 @@
 import jax
 from etils import epath
 
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.loop import Run
-from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.objective import Metrics
 
 SETTLING_STEPS = 2  # Compilation and an empty input queue would dominate these.
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax
 
 from siglip_jax.errors import UserError
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.feed import Feed
 from siglip_jax.train.loop import Run
 from siglip_jax.train.metrics import MetricsLog, Row
-from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.objective import Metrics
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.progress import ProgressBar
 from siglip_jax.train.throughput import peak_flops, step_flops

@@ -10,7 +10,8 @@ from jax import Array
 
 from siglip_jax.models.weights import Weights
 from siglip_jax.sharding import whole_sharding
-from siglip_jax.train.objective import Batch, Metrics, batch_loss
+from siglip_jax.train.batch import Batch
+from siglip_jax.train.objective import Metrics, batch_loss
 from siglip_jax.train.optimizer import learning_rate
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import TrainState, abstract_state

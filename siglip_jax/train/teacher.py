@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.losses import Teacher
 from siglip_jax.models.weights import Weights, weight_shapes
-from siglip_jax.train.objective import Batch, embed
+from siglip_jax.train.batch import Batch
+from siglip_jax.train.objective import embed
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import place, with_shardings
 

@@ -20,6 +20,7 @@ from siglip_jax.evaluation.evaluate import Evaluation
 from siglip_jax.sharding import gather_json, training_mesh
 from siglip_jax.train import image_cache
 from siglip_jax.train.allocator import keep_freed_memory
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.cluster import failing_together, is_lead_host, join_cluster, on_lead_host
 from siglip_jax.train.config import ClusterConfig, TrainConfig
 from siglip_jax.train.config_file import to_yaml
@@ -30,7 +31,7 @@ from siglip_jax.train.lock import sole_writer
 from siglip_jax.train.loop import Run, run_steps
 from siglip_jax.train.metrics import MetricsLog, scored_rows
 from siglip_jax.train.model_choice import starting_model
-from siglip_jax.train.objective import Batch, Metrics
+from siglip_jax.train.objective import Metrics
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.policies import Policies
 from siglip_jax.train.profiling import Profiler
@@ -83,6 +84,8 @@ def train(config: TrainConfig, workdir: epath.PathLike) -> Outcome:
                     on_lead_host(folder.begin, config)
                     _prepare(folder, scorer, run, feed)
                     _train(folder, scorer, run, feed, checkpoints, check_lock)
+            else:  # Only the evaluation is left.
+                on_lead_host(folder.begin, config)
         if run.step < plan.steps:
             return Outcome(run.step)
         logger.info("Evaluating")

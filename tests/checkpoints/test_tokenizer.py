@@ -10,7 +10,7 @@ from siglip_jax.checkpoints.location import Folder
 from siglip_jax.checkpoints.released_tokenizers import read_released_tokenizer
 from siglip_jax.data.tokenizer import train_tokenizer
 from siglip_jax.errors import UserError
-from siglip_jax.models.config import PRESETS
+from siglip_jax.models.presets import PRESETS
 from tests.checkpoints.small import CAPTIONS
 from tests.inference.samples import RECORDED, SIGLIP, SIGLIP2, TEXTS
 

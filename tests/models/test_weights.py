@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from siglip_jax.errors import UserError
-from siglip_jax.models.config import PRESETS, Compute
+from siglip_jax.models.config import Compute
 from siglip_jax.models.lora import init_adapters, merge_adapters
+from siglip_jax.models.presets import PRESETS
 from siglip_jax.models.weights import build, init_weights, resize_positions, weight_shapes
 from tests.models.reference import ODD, random_weights
 

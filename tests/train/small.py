@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.objective import Batch
 
 TOWER = {"width": 16, "depth": 1, "heads": 2, "mlp_dim": 256}  # large enough for FSDP to split
 SETTINGS = {

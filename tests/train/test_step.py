@@ -12,13 +12,13 @@ import pytest
 from jax.sharding import AbstractMesh, Mesh
 
 from siglip_jax import losses
-from siglip_jax.models.config import PRESETS
+from siglip_jax.models.presets import PRESETS
 from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.train import objective
+from siglip_jax.train.batch import abstract_batch
 from siglip_jax.train.config import OptimizerConfig
 from siglip_jax.train.config_file import load_config
 from siglip_jax.train.model_choice import model_config
-from siglip_jax.train.objective import abstract_batch
 from siglip_jax.train.optimizer import learning_rate, make_optimizer
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state
