@@ -7,7 +7,6 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import TracebackType
 
 
 @contextlib.contextmanager
@@ -31,15 +30,13 @@ def show_progress_messages() -> None:
     logger.setLevel(logging.INFO)
     for name in ("absl", "asyncio"):  # Orbax logs a traceback for each array before it raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.excepthook = _unless_from_abandoned_write
+    sys.unraisablehook = _unless_from_abandoned_write
 
 
-def _unless_from_abandoned_write(
-    kind: type[BaseException], error: BaseException, trace: TracebackType | None
-) -> None:
+def _unless_from_abandoned_write(event: "sys.UnraisableHookArgs") -> None:
     """After one write of a checkpoint has failed, each of the others reports this."""
-    if error.args != ("Event loop is closed",):
-        sys.__excepthook__(kind, error, trace)
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def warn(message: str) -> None:
