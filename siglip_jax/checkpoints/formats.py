@@ -5,6 +5,7 @@ from typing import Any
 from etils import epath
 
 from siglip_jax.checkpoints.big_vision import open_big_vision
+from siglip_jax.checkpoints.exports import is_export
 from siglip_jax.checkpoints.foreign import ForeignCheckpoint
 from siglip_jax.checkpoints.hf import open_hf
 from siglip_jax.checkpoints.location import locate
@@ -16,6 +17,11 @@ from siglip_jax.errors import UserError
 
 def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict[str, Any]]:
     """The spec and float32 NumPy weights of a run, a Hugging Face name, a folder or an .npz."""
+    if is_export(name):
+        raise UserError(
+            f"{name} is an export for inference, which cannot be trained or exported again; "
+            "give the model that it was made from"
+        )
     if _is_run(name):
         from siglip_jax.checkpoints.runs import read_run  # Orbax is slow to import
 
@@ -25,7 +31,7 @@ def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict[str, Any]]:
 
 
 def read_spec(name: epath.PathLike) -> ModelSpec:
-    """As `read_model`, without reading or downloading the weights."""
+    """As `read_model`, without reading or downloading the weights. Exports have one too."""
     return ModelSpec.load(name) if _is_run(name) else _open_foreign(name).spec
 
 

@@ -3,24 +3,21 @@
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
-from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.images import ImageInput, load_pixels
 from siglip_jax.errors import UserError
-from siglip_jax.inference.batching import embed_in_batches
-from siglip_jax.models.config import Compute
-from siglip_jax.models.weights import build
+from siglip_jax.inference.runtime import Runtime
+
+if TYPE_CHECKING:
+    import jax
+
+    from siglip_jax.models.siglip import SigLIP
 
 
 class Model:
@@ -28,7 +25,6 @@ class Model:
 
     Attributes:
         spec: The towers' sizes and the preprocessing.
-        module: The Flax NNX model, with `encode_image(pixels)` and `encode_text(tokens)`.
         scale: t, in logit = t · cosine + b.
         bias: b.
     """
@@ -39,40 +35,41 @@ class Model:
         weights: Mapping[str, Any],
         *,
         dtype: str = "float32",
-        devices: Sequence[jax.Device] | None = None,
+        devices: "Sequence[jax.Device] | None" = None,
     ):
-        # Unrolled, each layer's weights are arrays of their own, which no call has to slice out.
-        compute = Compute(dtype=dtype, unroll=True)
-        mesh = Mesh(np.array(devices or _default_devices()), ("rows",))
+        from siglip_jax.inference.flax_runtime import FlaxRuntime  # exports start without Flax
+
         self.spec = spec
         self._weights = {name: np.asarray(array) for name, array in weights.items()}
-        self._rows = NamedSharding(mesh, P("rows"))
         self.scale = float(np.exp(self._weights["log_scale"]))
         self.bias = float(self._weights["bias"])
-        rounded: dict[str, Any] = {
-            name: array.astype(jnp.dtype(dtype), copy=False) if name.endswith("/kernel") else array
-            for name, array in self._weights.items()
-        }
-        self.module = jax.device_put(build(spec.config, rounded, compute), NamedSharding(mesh, P()))
+        runtime = FlaxRuntime(spec.config, self._weights, dtype, devices)
+        self._runtime: Runtime = runtime
+        self._module = runtime.module
+
+    @property
+    def module(self) -> "SigLIP":
+        """The Flax NNX model, with `encode_image(pixels)` and `encode_text(tokens)`."""
+        return self._module
 
     def embed_images(self, images: Iterable[ImageInput]) -> np.ndarray:
         """Unit embeddings [N, d] of paths, encoded bytes or PIL images."""
         decode = functools.partial(load_pixels, spec=self.spec.image)
         with ThreadPoolExecutor() as pool:
-            return self._embed(
-                self.module.image,
+            return self._runtime.embed(
+                "image",
                 _as_list(images, "images"),
                 lambda batch: np.stack(list(pool.map(decode, batch))),
             )
 
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """Unit embeddings [N, d] of uint8 [N, size, size, 3], resized as `spec.image` says."""
-        return self._embed(self.module.image, pixels, np.asarray)
+        return self._runtime.embed("image", pixels, np.asarray)
 
     def embed_texts(self, texts: Iterable[str], *, prompts: bool = False) -> np.ndarray:
         """Unit embeddings [M, d]. With `prompts`, texts are treated as zero-shot prompts."""
         tokenize = functools.partial(self.spec.tokenizer, prompts=prompts)
-        return self._embed(self.module.text, _as_list(texts, "texts"), tokenize)
+        return self._runtime.embed("text", _as_list(texts, "texts"), tokenize)
 
     def logits(
         self, images: Iterable[ImageInput], texts: Iterable[str], *, prompts: bool = False
@@ -89,19 +86,6 @@ class Model:
         for name in sorted(self._weights):
             digest.update(np.ascontiguousarray(self._weights[name]).data)
         return digest.hexdigest()
-
-    def _embed(self, tower: Any, items: Any, prepare: Any) -> np.ndarray:
-        return embed_in_batches(tower, items, prepare, self._rows, self.spec.config.width)
-
-
-def load(name: str | os.PathLike[str], *, dtype: str = "float32") -> Model:
-    """Open a Hugging Face name, a run folder, an export, or a checkpoint in a known format."""
-    return Model(*read_model(name), dtype=dtype)
-
-
-def _default_devices() -> list[jax.Device]:
-    devices = jax.local_devices()
-    return devices[:1] if devices[0].platform == "cpu" else devices  # CPU devices share the cores
 
 
 def _as_list(items: Iterable[Any], name: str) -> list[Any]:

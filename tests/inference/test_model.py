@@ -50,11 +50,11 @@ def test_an_embedding_does_not_depend_on_its_batch_mates(model):
 
 def test_odd_sizes_and_new_weights_do_not_recompile(model):
     model.embed_pixels(PIXELS[:16])
-    compilations = batching._unit_embeddings._cache_size()
+    compilations = batching.unit_embeddings._cache_size()
     other = Model(*small_model(seed=1))
     for count in range(9, 16):
         assert other.embed_pixels(PIXELS[:count]).shape == (count, 24)
-    assert batching._unit_embeddings._cache_size() == compilations
+    assert batching.unit_embeddings._cache_size() == compilations
 
 
 def test_several_devices_and_half_precision(model):

@@ -1,0 +1,40 @@
+"""export.json, which marks a folder of ONNX or StableHLO towers and says what they are."""
+
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from etils import epath
+
+from siglip_jax.checkpoints.files import check_version, parsing, read_json, write_json
+from siglip_jax.errors import require
+
+FILE_NAME = "export.json"
+FORMAT_VERSION = 1
+FORMATS = ("onnx", "stablehlo")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    precision: str  # float32 or int8
+    scale: float
+    bias: float
+    fingerprint: str
+
+    def save(self, folder: epath.Path) -> None:
+        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, folder: epath.Path) -> Self:
+        path = folder / FILE_NAME
+        stored = read_json(path)
+        with parsing(path):
+            check_version(path, stored, FORMAT_VERSION)
+            del stored["format_version"]
+            manifest = cls(**stored)
+        require(manifest.format in FORMATS, f"{path} has the unknown format {manifest.format!r}")
+        return manifest
+
+
+def is_export(name: epath.PathLike) -> bool:
+    return (epath.Path(name) / FILE_NAME).exists()

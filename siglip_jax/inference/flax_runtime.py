@@ -1,0 +1,36 @@
+"""Running the Flax towers."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from siglip_jax.inference.batching import Batcher, unit_embeddings
+from siglip_jax.inference.runtime import Items, Prepare, Tower
+from siglip_jax.models.config import Compute, ModelConfig
+from siglip_jax.models.weights import build
+
+
+class FlaxRuntime:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Mapping[str, np.ndarray],
+        dtype: str,
+        devices: Sequence[jax.Device] | None,
+    ):
+        # Unrolled, each layer's weights are arrays of their own, which no call has to slice out.
+        compute = Compute(dtype=dtype, unroll=True)
+        rounded: dict[str, Any] = {
+            name: array.astype(jnp.dtype(dtype), copy=False) if name.endswith("/kernel") else array
+            for name, array in weights.items()
+        }
+        self._batcher = Batcher(config, devices)
+        self.module = jax.device_put(build(config, rounded, compute), self._batcher.everywhere)
+
+    def embed(self, tower: Tower, items: Items, prepare: Prepare) -> np.ndarray:
+        run = functools.partial(unit_embeddings, getattr(self.module, tower))
+        return self._batcher.embed(run, tower, items, prepare)
