@@ -5,8 +5,9 @@ from etils import epath
 from siglip_jax.ablation.config import Ablation
 from siglip_jax.ablation.results import Result, by_variant, mean_and_spread, to_csv
 from siglip_jax.checkpoints.files import replace_file
-from siglip_jax.train.report import CHARTS, templates
-from siglip_jax.train.report_charts import chart
+from siglip_jax.pages.charts import chart
+from siglip_jax.pages.templates import write_page
+from siglip_jax.train.report import CHARTS
 
 # Figure: heading, factor and format.
 COLUMNS = {
@@ -54,16 +55,16 @@ def write_report(ablation: Ablation, results: list[Result], workdir: epath.Path)
     charts = {
         key: drawn for key, labels in CURVES.items() if (drawn := chart(curves, key, *labels))
     }
-    pages = templates()
     (workdir / "plots").mkdir(exist_ok=True)
     for key, drawn in charts.items():
-        svg = pages.get_template("train/chart.svg.jinja").render(chart=drawn, alone=True)
-        replace_file(workdir / "plots" / f"{key.removeprefix('eval/')}.svg", svg.encode())
+        path = workdir / "plots" / f"{key.removeprefix('eval/')}.svg"
+        write_page(path, "pages/chart.svg.jinja", chart=drawn, alone=True)
     replace_file(workdir / "results.csv", to_csv(results).encode())
-    page = pages.get_template("ablation/report.html.jinja").render(
+    write_page(
+        workdir / "report.html",
+        "ablation/report.html.jinja",
         title=ablation.title,
         table=summary(results),
         charts=charts.values(),
         unfinished=[result for result in results if not result.rows],
     )
-    replace_file(workdir / "report.html", page.encode())

@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 from etils import epath
 
-from siglip_jax.checkpoints.files import replace_file
 from siglip_jax.evaluation.scores import COUNTS, SCORES
-from siglip_jax.train import report_charts
+from siglip_jax.pages.charts import chart
+from siglip_jax.pages.templates import write_page
 
 if TYPE_CHECKING:
     from siglip_jax.evaluation.evaluate import Evaluation
@@ -36,27 +35,17 @@ def write_report(
     before: dict[str, Any] | None,
 ) -> None:
     """Write the report whole or not at all. `before` holds the scores before fine-tuning."""
-    charts = [report_charts.chart({"": metrics}, key, *labels) for key, labels in CHARTS.items()]
-    page = (
-        templates()
-        .get_template("train/report.html.jinja")
-        .render(
-            title=title,
-            config_yaml=config_yaml,
-            steps=max((row.get("step") or 0 for row in metrics), default=0),
-            charts=[chart for chart in charts if chart],
-            scores=evaluation.scores if evaluation else {},
-            samples=evaluation.samples if evaluation else None,
-            before=before or {},
-            score_names=SCORES,
-            count_names=COUNTS,
-        )
+    charts = [chart({"": metrics}, key, *labels) for key, labels in CHARTS.items()]
+    write_page(
+        path,
+        "train/report.html.jinja",
+        title=title,
+        config_yaml=config_yaml,
+        steps=max((row.get("step") or 0 for row in metrics), default=0),
+        charts=[drawn for drawn in charts if drawn],
+        scores=evaluation.scores if evaluation else {},
+        samples=evaluation.samples if evaluation else None,
+        before=before or {},
+        score_names=SCORES,
+        count_names=COUNTS,
     )
-    replace_file(epath.Path(path), page.encode(errors="replace"))
-
-
-def templates() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("siglip_jax", "")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    environment.globals["frame"] = report_charts
-    return environment

@@ -1,4 +1,4 @@
-"""Lay a series of logged values out as the coordinates of an SVG line chart."""
+"""Lay values out as the coordinates of an SVG chart: curves, histograms or dots."""
 
 import dataclasses
 import math
@@ -10,18 +10,21 @@ import numpy as np
 WIDTH, HEIGHT = 400, 190
 LEFT, RIGHT, TOP, BOTTOM = 52, 384, 10, 166  # the edges of the plotted area
 MAX_POINTS = 300
+BINS = 24
 
 
 Rows = Sequence[Mapping[str, Any]]
+Points = Sequence[tuple[float, float]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Series:
     name: str
     number: int  # picks its colour, which is thus the same in every chart
-    last: float
-    line: list[tuple[float, float]]
-    band: list[tuple[float, float]]  # an outline of the extremes that the line averages over
+    line: Points = ()
+    band: Points = ()  # shaded: the extremes that a curve averages over, or a histogram's area
+    dots: Points = ()
+    last: float | None = None  # a curve's last value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +34,12 @@ class Chart:
     series: list[Series]
     x_ticks: list[tuple[float, float]]  # (position, value)
     y_ticks: list[tuple[float, float]]
+    marks: Sequence[float] = ()  # the positions of upright lines
 
 
-def chart(runs: Mapping[str, Rows], key: str, title: str, note: str) -> Chart | None:
+def chart(
+    runs: Mapping[str, Rows], key: str, title: str, note: str, marks: Sequence[int] = ()
+) -> Chart | None:
     """`key` against the step, or None if it has no finite value. Rows of one step are averaged."""
     logged = {name: _finite_points(rows, key) for name, rows in runs.items()}
     all_steps, all_values = np.concatenate(list(logged.values()), axis=1)
@@ -55,7 +61,7 @@ def chart(runs: Mapping[str, Rows], key: str, title: str, note: str) -> Chart | 
         x, y = np.array([group.mean(axis=0) for group in groups]).T
         highest, lowest = np.array([(group[:, 1].min(), group[:, 1].max()) for group in groups]).T
         band = _points(x, highest) + _points(x, lowest)[::-1]
-        return Series(name, number, values[-1], _points(x, y), band)
+        return Series(name, number, _points(x, y), band, last=values[-1])
 
     x_ticks = _round_numbers(*x_range, at_least=1)
     y_ticks = _round_numbers(*y_range, at_least=1 if logarithmic else 0)
@@ -65,7 +71,41 @@ def chart(runs: Mapping[str, Rows], key: str, title: str, note: str) -> Chart | 
         [series(number, name) for number, name in enumerate(logged) if logged[name].size],
         x_ticks=_ticks(x_ticks, x_range, (LEFT, RIGHT), labels=x_ticks),
         y_ticks=_ticks(y_ticks, y_range, (BOTTOM, TOP), 10**y_ticks if logarithmic else y_ticks),
+        marks=np.interp(marks, x_range, (LEFT, RIGHT)).round(1).tolist(),
     )
+
+
+def histograms(groups: Mapping[str, np.ndarray], title: str, note: str) -> Chart:
+    """How each group's values are spread, in per cent of that group."""
+    x_range = _span(np.concatenate(list(groups.values())), margin=0.001)
+    shares = [100 * np.histogram(v, BINS, x_range)[0] / len(v) for v in groups.values()]
+    y_range = 0, 1.05 * np.max(shares)
+    xs = np.linspace(LEFT, RIGHT, BINS + 1).repeat(2)
+    outlines = [
+        _points(xs, np.interp(np.pad(share.repeat(2), 1), y_range, (BOTTOM, TOP)))
+        for share in shares
+    ]
+    series = [Series(name, n, outlines[n], outlines[n]) for n, name in enumerate(groups)]
+    return Chart(title, note, series, *_linear_axes(x_range, y_range))
+
+
+def scatter(groups: Mapping[str, np.ndarray], title: str, note: str) -> Chart:
+    """Each group's points [n, 2] as dots; of many, an evenly spaced few hundred."""
+    shown = [points[:: math.ceil(len(points) / MAX_POINTS)] for points in groups.values()]
+    x_range, y_range = (_span(values, margin=0.05) for values in np.concatenate(shown).T)
+    dots = [
+        _points(np.interp(xs, x_range, (LEFT, RIGHT)), np.interp(ys, y_range, (BOTTOM, TOP)))
+        for xs, ys in map(np.transpose, shown)
+    ]
+    series = [Series(name, n, dots=dots[n]) for n, name in enumerate(groups)]
+    return Chart(title, note, series, *_linear_axes(x_range, y_range))
+
+
+def _linear_axes(
+    x_range: tuple[float, float], y_range: tuple[float, float]
+) -> tuple[list[tuple[float, float]], list[tuple[float, float]]]:
+    xs, ys = _round_numbers(*x_range, at_least=0), _round_numbers(*y_range, at_least=0)
+    return _ticks(xs, x_range, (LEFT, RIGHT), xs), _ticks(ys, y_range, (BOTTOM, TOP), ys)
 
 
 def _finite_points(rows: Rows, key: str) -> np.ndarray:
