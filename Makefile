@@ -1,7 +1,8 @@
 PYTHON ?= python3
+TRITON_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 
-.PHONY: quickstart install test lint parity peers
+.PHONY: quickstart install test lint parity peers triton
 
 quickstart: install
 	$(BIN)/siglip train quickstart --workdir runs/quickstart
@@ -9,6 +10,7 @@ quickstart: install
 install: .venv/installed
 
 test: install
+	@$(MAKE) --no-print-directory triton || echo "No Triton server here: its tests will be skipped."
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not parity"
 
 lint: install
@@ -19,6 +21,9 @@ lint: install
 
 # transformers and open_clip, for `make parity` and the benchmarks. They take several GB.
 peers: .venv-peers/installed
+
+# NVIDIA's Triton server. It needs Linux with glibc 2.35+, and NumPy 1, which ends at Python 3.12.
+triton: .venv-triton/installed
 
 parity: install peers
 	$(BIN)/pytest -m parity
@@ -33,4 +38,10 @@ parity: install peers
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet torch torchvision transformers sentencepiece \
 		protobuf open_clip_torch pandas webdataset braceexpand
+	touch $@
+
+.venv-triton/installed:
+	$(TRITON_PYTHON) -m venv --clear .venv-triton
+	.venv-triton/bin/python -m pip install --quiet --only-binary :all: --no-deps "numpy<2" \
+		nvidia-pytriton==0.7.0
 	touch $@
