@@ -42,12 +42,9 @@ class Graph:
     def linear(self, name: str, rows: Value, kernel: np.ndarray, bias: np.ndarray) -> Value:
         return self.op("Gemm", rows, kernel, bias)
 
-    def convolution(
-        self, name: str, x: Value, kernel: np.ndarray, bias: np.ndarray, stride: int
-    ) -> Value:
+    def convolution(self, x: Value, kernel: np.ndarray, bias: np.ndarray, stride: int) -> Value:
         """Of `x` [n, channels, height, width] with `kernel` [out, in, side, side]."""
-        padding = [kernel.shape[-1] // 2] * 4
-        return self.op("Conv", x, kernel, bias, strides=[stride] * 2, pads=padding)
+        return self._convolve(x, kernel, bias, kernel.shape[-1], stride)
 
     def lookup(self, table: np.ndarray, indices: Value) -> Value:
         return self.op("Gather", table, indices)
@@ -65,6 +62,9 @@ class Graph:
         return helper.make_model(
             graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="siglip_jax"
         ).SerializeToString()
+
+    def _convolve(self, x: Value, kernel: Any, bias: np.ndarray, side: int, stride: int) -> Value:
+        return self.op("Conv", x, kernel, bias, strides=[stride] * 2, pads=[side // 2] * 4)
 
     def _constant(self, value: Any) -> Value:
         array, name = np.asarray(value), f"constant_{len(self._constants)}"

@@ -71,7 +71,7 @@ def _resnet(graph: Graph, weights: Arrays, config: ResNetConfig, pixels: Value) 
         gain = weights[f"{name}/scale"] / np.sqrt(weights[f"{name}/running_var"] + NORM_EPSILON)
         kernel = (weights[f"{name}/kernel"] * gain).reshape(side, side, inputs, outputs)
         bias = weights[f"{name}/bias"] - weights[f"{name}/running_mean"] * gain
-        return graph.convolution(name, x, kernel.transpose(3, 2, 0, 1), bias, stride)
+        return graph.convolution(x, kernel.transpose(3, 2, 0, 1), bias, stride)
 
     (stem,), *blocks = config.blocks()
     x = _standardised(graph, pixels, config.pixel_mean, config.pixel_std)
