@@ -16,6 +16,7 @@ COMMANDS = {
     "classify": "match images against labels",
     "embed": "store the embeddings of a source in an index",
     "search": "search an index by text or by image",
+    "drift": "check whether new pairs still look like a reference sample",
     "data": "check a source of image-text pairs",
     "export": "write a model in another format",
 }

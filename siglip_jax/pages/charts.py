@@ -95,7 +95,7 @@ def scatter(groups: Mapping[str, np.ndarray], title: str, note: str) -> Chart:
     x_range, y_range = (_span(values, margin=0.05) for values in np.concatenate(shown).T)
     dots = [
         _points(np.interp(xs, x_range, (LEFT, RIGHT)), np.interp(ys, y_range, (BOTTOM, TOP)))
-        for xs, ys in map(np.transpose, shown)
+        for xs, ys in (points.T for points in shown)
     ]
     series = [Series(name, n, dots=dots[n]) for n, name in enumerate(groups)]
     return Chart(title, note, series, *_linear_axes(x_range, y_range))

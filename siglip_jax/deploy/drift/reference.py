@@ -1,0 +1,48 @@
+"""A stored reference: a sample's embeddings, and which model made them."""
+
+import dataclasses
+
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from siglip_jax.checkpoints.files import check_version, parsing, read_json, write_json
+from siglip_jax.deploy.drift.sample import MIN_PAIRS, Sample
+from siglip_jax.errors import require
+
+FORMAT_VERSION = 1
+HEADER, ARRAYS = "reference.json", "sample.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    model: str  # a name that opens it from any working directory
+    fingerprint: str
+    source: str
+    sample: Sample
+
+
+def write_reference(folder: epath.Path, reference: Reference) -> None:
+    header = vars(reference).copy()
+    (folder / ARRAYS).write_bytes(safetensors.numpy.save(vars(header.pop("sample"))))
+    write_json(folder / HEADER, {"format_version": FORMAT_VERSION, **header})
+
+
+def read_reference(folder: epath.PathLike) -> Reference:
+    folder = epath.Path(folder)
+    require(
+        (folder / HEADER).exists() and (folder / ARRAYS).exists(),
+        f"{folder} holds no drift reference; make one with `siglip drift fit`",
+    )
+    header = read_json(folder / HEADER)
+    with parsing(folder / HEADER):
+        check_version(folder / HEADER, header, FORMAT_VERSION)
+        names = [str(header[key]) for key in ("model", "fingerprint", "source")]
+    with parsing(folder / ARRAYS):
+        arrays = safetensors.numpy.load((folder / ARRAYS).read_bytes())
+        sample = Sample(**arrays)
+        one_length = {len(array) for array in arrays.values()} == {len(sample)}
+        if not (one_length and len(sample) >= MIN_PAIRS and np.isfinite(sample.cosines()).all()):
+            raise ValueError("these are not the embeddings of a sample")
+    model, fingerprint, source = names
+    return Reference(model, fingerprint, source, sample)

@@ -1,0 +1,103 @@
+"""A bounded, uniform sample of a source's pairs, embedded."""
+
+import dataclasses
+import heapq
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+
+from siglip_jax.data.batches import batch_records
+from siglip_jax.data.records import IndexedSource, Record, Source, content_id
+from siglip_jax.data.skips import SkipLog
+from siglip_jax.errors import require
+from siglip_jax.inference import Model
+
+MIN_PAIRS, MAX_PAIRS = 50, 20_000
+BATCH_SIZE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Distinct pictures, each with one of its captions."""
+
+    images: np.ndarray  # float32 [n, d], unit length
+    texts: np.ndarray  # float32 [n, d], unit length
+    caption_ids: np.ndarray  # uint64 [n]: equal for the same caption, or the same class
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return type(self)(*(array[rows] for array in vars(self).values()))
+
+    def __add__(self, other: Self) -> Self:
+        both = zip(vars(self).values(), vars(other).values(), strict=True)
+        return type(self)(*map(np.concatenate, both))
+
+    def cosines(self) -> np.ndarray:
+        """Of each picture with its own caption."""
+        return np.vecdot(self.images, self.texts)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampledSource:
+    name: str
+    sample: Sample
+    pairs: Sequence[tuple[str, str]]  # for each row, its record's name and its caption
+    repeats: int  # records left out since their picture was in the sample already
+    skipped: SkipLog
+
+
+def sample_source(
+    model: Model, source: Source, limit: int, advance: Callable[[int], object] | None = None
+) -> SampledSource:
+    """Embeds at most `limit` records. `advance` is told how many more are done.
+
+    A picture counts once, since its copies and its further captions are no further evidence.
+    """
+    skipped, vectors = SkipLog(), []
+    offers: dict[int, list[tuple[str, str, str]]] = {}  # picture: (name, caption, what matches)
+    usable = 0
+    for batch in batch_records(_choose(source, limit), model.spec.image, BATCH_SIZE, skipped):
+        ids = batch.image_ids.tolist()
+        new = {image_id: row for row, image_id in enumerate(ids) if image_id not in offers}
+        if new:
+            vectors.append(model.embed_pixels(batch.pixels[list(new.values())]))
+        for record, image_id in zip(batch.records, ids, strict=True):
+            offers.setdefault(image_id, []).extend(
+                (record.name, text, text if record.label is None else record.texts[0])
+                for text in record.texts
+            )
+        usable += len(ids)
+        if advance:
+            advance(len(ids))
+    if not offers:
+        raise skipped.nothing_usable(source.name)
+    require(
+        len(offers) >= MIN_PAIRS,
+        f"{source.name} gives too few pairs to tell drift from chance: {len(offers)} with distinct "
+        f"pictures, and it takes {MIN_PAIRS}",
+    )
+    names, captions, keys = zip(*map(random.Random(0).choice, offers.values()), strict=True)
+    distinct = {caption: row for row, caption in enumerate(dict.fromkeys(captions))}
+    sample = Sample(
+        np.concatenate(vectors),
+        model.embed_texts(list(distinct))[[distinct[caption] for caption in captions]],
+        np.array([content_id(key.encode(errors="replace")) for key in keys], np.uint64),
+    )
+    require(
+        np.isfinite(sample.cosines()).all(),
+        "the model gives NaN embeddings; its weights are damaged",
+    )
+    pairs = list(zip(names, captions, strict=True))
+    return SampledSource(source.name, sample, pairs, usable - len(offers), skipped)
+
+
+def _choose(source: Source, limit: int) -> Iterator[Record]:
+    if isinstance(source, IndexedSource):
+        return source.sample(limit)
+    # A stream's own `sample` is its head, which in sorted shards is one kind of pair.
+    lottery = random.Random(0)
+    return iter(heapq.nsmallest(limit, source.records(), key=lambda _: lottery.random()))

@@ -1,0 +1,118 @@
+"""Five measures of new pairs against a reference, each with the change that raises an alarm.
+
+A change must be both beyond chance, judged by dealing the pooled pairs out again, and large
+enough to matter.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from siglip_jax.deploy.drift.balance import balancing_biases, common_batch_size
+from siglip_jax.deploy.drift.pool import Pool
+from siglip_jax.deploy.drift.sample import Sample
+from siglip_jax.errors import require
+
+SIGNALS = ("bias", "match_score", "match_rank", "image_shift", "text_shift")
+LEVEL = 0.01
+MIN_LEVEL, MAX_LEVEL = 0.001, 0.5
+
+# The smallest changes that matter.
+BIAS_FLOOR = 0.25  # in logits
+SCORE_FLOOR = 0.25  # in standard deviations of the reference's scores
+RANK_FLOOR = 0.02  # as if one caption in 25 were shuffled
+SHIFT_FLOOR = 0.1  # in the reference's spreads
+
+DEALS_BEYOND = 10  # there are enough deals for this many to pass the limit
+BIAS_DEALS = 24  # These are costly, so a t distribution stands in for their tail.
+RIVALS = 2048  # the most captions that a picture's own is ranked among
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    change: float
+    limit: float  # the largest change, either way, that raises no alarm
+    p_value: float
+    values: Sequence[np.ndarray] = ()  # the reference's and the new; a shift has no values
+
+    @property
+    def fired(self) -> bool:
+        return abs(self.change) > self.limit
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    signals: dict[str, Signal]  # without "bias" if a side has only one caption
+    batch_size: int  # of the bias
+    level: float
+
+    @property
+    def fired(self) -> list[str]:
+        return [name for name, signal in self.signals.items() if signal.fired]
+
+
+def compare(
+    reference: Sample, new: Sample, scale: float, bias: float, level: float = LEVEL
+) -> Comparison:
+    """`level` bounds the chance of any alarm where both samples come from the same data."""
+    pool, rng, each = Pool(reference, new), np.random.default_rng(0), level / len(SIGNALS)
+    require(
+        pool.possible_deals > DEALS_BEYOND / each,
+        f"too few pairs to tell drift from chance: their captions name {len(pool.sizes)} subjects",
+    )
+    scores = scale * pool.pairs.cosines() + bias
+    signals = {
+        "bias": _bias(pool, scale, each, rng),
+        "match_score": _mean(pool, scores, SCORE_FLOOR * scores[~pool.is_new].std(), each, rng),
+        "match_rank": _mean(pool, _match_ranks(pool.pairs, rng), RANK_FLOOR, each, rng),
+        "image_shift": _shift(pool, pool.pairs.images, each, rng),
+        "text_shift": _shift(pool, pool.pairs.texts, each, rng),
+    }
+    measured = {name: signal for name, signal in signals.items() if signal}
+    return Comparison(measured, common_batch_size(pool), level)
+
+
+def _bias(pool: Pool, scale: float, level: float, rng: np.random.Generator) -> Signal | None:
+    deals = [pool.as_given, *np.concatenate([*pool.deals(BIAS_DEALS, rng)])]
+    biases = [[balancing_biases(pool, side, scale, rng) for side in (~d, d)] for d in deals]
+    if not all(len(side) for sides in biases for side in sides):
+        return None
+    change, *by_chance = (new.mean() - reference.mean() for reference, new in biases)
+    chance = stats.t(BIAS_DEALS, scale=max(1e-6, math.sqrt(np.square(by_chance).mean())))
+    limit = max(BIAS_FLOOR, float(chance.isf(level / 2)))
+    return Signal(float(change), limit, float(2 * chance.sf(abs(change))), biases[0])
+
+
+def _mean(
+    pool: Pool, values: np.ndarray, floor: float, level: float, rng: np.random.Generator
+) -> Signal:
+    gap, chance = pool.mean_gap(values[:, None], math.ceil(DEALS_BEYOND / level), rng)
+    limit, p_value = _limit_and_p_value(gap, chance)
+    reference, new = values[~pool.is_new], values[pool.is_new]
+    change = math.copysign(gap, new.mean() - reference.mean())
+    return Signal(change, max(float(floor), limit), p_value, (reference, new))
+
+
+def _shift(pool: Pool, vectors: np.ndarray, level: float, rng: np.random.Generator) -> Signal:
+    """How far the mean embedding has moved, in RMS distances of the reference from its mean."""
+    spread = max(0.01, math.sqrt(vectors[~pool.is_new].var(axis=0).sum()))
+    gap, chance = pool.mean_gap(vectors / spread, math.ceil(DEALS_BEYOND / level), rng)
+    limit, p_value = _limit_and_p_value(gap, chance)
+    # Sampling noise lengthens the distance, at right angles to any true shift.
+    floor = math.sqrt(SHIFT_FLOOR**2 + np.square(chance).mean())
+    return Signal(gap, max(floor, limit), p_value)
+
+
+def _limit_and_p_value(gap: float, chance: np.ndarray) -> tuple[float, float]:
+    return float(np.sort(chance)[-DEALS_BEYOND]), float(np.mean(np.append(chance, gap) >= gap))
+
+
+def _match_ranks(pairs: Sample, rng: np.random.Generator) -> np.ndarray:
+    """For each picture, the share of other captions that beat its own: ½ for a shuffled one."""
+    rivals = pairs[rng.permutation(len(pairs))[:RIVALS]]
+    is_other = pairs.caption_ids[:, None] != rivals.caption_ids
+    beats = is_other & (pairs.images @ rivals.texts.T > pairs.cosines()[:, None])
+    return beats.sum(axis=1) / is_other.sum(axis=1).clip(1)
