@@ -1,30 +1,38 @@
-"""Inference in float32 beside transformers, from JPEG files and strings.
+"""Inference beside transformers' float32, from JPEG files and strings.
 
-    python benchmarks/inference.py [--model NAME] [--peer-python .venv-peers/bin/python]
+    python benchmarks/inference.py [--model NAME] [--exports DIR]
 
-Both libraries stay loaded, each in its own process, and take turns, so a change in the
-machine's speed touches both. `classify` is timed from process start to answer, after one
-untimed run of each that fills the page cache and our compilation cache.
+The model, each of its exports and transformers stay loaded in processes of their own, and take
+turns, so a change in the machine's speed touches all. `classify` is timed from process start to
+answer, after one untimed run of each that fills the page cache and our compilation cache.
 """
 
 import argparse
 import contextlib
 import functools
-import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from ready_exports import add_export_options, ready_exports
+from tables import header, row, spread, targets
+from timing import (
+    PAUSE,
+    PEER_PYTHON,
+    run_quietly,
+    serve,
+    speed_up,
+    times_in_turn,
+    use_huge_pages,
+    worker,
+)
 
 LABELS = ["a photo of a cat", "a photo of a dog", "a photo of a car", "a photo of a tree"]
-PAUSE = 0.3  # seconds, for the other library's threads to stop spinning
+CLASSIFY = "classify, from process start"
 
 Embedders = dict[str, Callable[[list[str]], np.ndarray]]
 
@@ -61,32 +69,15 @@ def load_transformers(name: str) -> Embedders:
 LOADERS = {"ours": load_ours, "transformers": load_transformers}
 
 
-def serve(library: str, name: str) -> None:
-    """Answer each request on standard input with its seconds and its first embedding."""
+def serve_embeddings(library: str, name: str) -> None:
+    """Answer each request with its first embedding."""
     embedders = LOADERS[library](name)
-    for line in sys.stdin:
-        kind, items = json.loads(line)
-        start = time.perf_counter()
-        embeddings = embedders[kind](items)
-        print(json.dumps([time.perf_counter() - start, embeddings[0].tolist()]), flush=True)
+    serve(lambda kind, items: embedders[kind](items)[0].tolist())
 
 
 def classify_with_transformers(name: str, image: str) -> None:
     embedders = load_transformers(name)
     print(embedders["images"]([image]) @ embedders["texts"](LABELS).T)
-
-
-@contextlib.contextmanager
-def worker(python: str, library: str, name: str) -> Iterator[Callable]:
-    command = [python, __file__, "--model", name, "--serve", library]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as process:
-
-        def ask(kind: str, items: list[str]) -> list:
-            print(json.dumps([kind, items]), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield ask
 
 
 def write_photos(folder: str, count: int) -> list[str]:
@@ -99,80 +90,95 @@ def write_photos(folder: str, count: int) -> list[str]:
     return paths
 
 
-def time_process(command: list[str]) -> list[float]:
-    start = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    return [time.perf_counter() - start]
+def compare(task: str, calls: dict[str, Callable], repeats: int) -> dict[str, float]:
+    """Prints a table row, and returns the speed-ups over transformers."""
+    times = dict(zip(calls, times_in_turn(list(calls.values()), repeats, PAUSE), strict=True))
+    theirs = times.pop("transformers")
+    gains = {name: speed_up(ours, theirs) for name, ours in times.items()}
+    row(task, spread(theirs), *(f"{spread(times[name])}, {gains[name]:.2f}×" for name in times))
+    return gains
 
 
-def compare(task: str, runs: list[Callable[[], list]], repeats: int) -> None:
-    """Print a table row. `runs` are ours and theirs; each returns its seconds first."""
-    seconds: list[list[float]] = [[], []]
-    for _ in range(repeats):
-        for run, taken in zip(runs, seconds, strict=True):
-            time.sleep(PAUSE)
-            taken.append(run()[0])
-    ours, theirs = (statistics.median(taken) for taken in seconds)
-    cells = [f"{statistics.median(t):.3f} ({min(t):.3f}–{max(t):.3f})" for t in seconds]
-    print(f"| {task} | {' | '.join(cells)} | {theirs / ours:.2f}× |", flush=True)
-
-
-def benchmark(args: argparse.Namespace, photos: list[str]) -> None:
-    print(f"{args.model}, float32; seconds, median (range) of {args.repeats}\n")
-    print("| task | siglip_jax | transformers | speed-up |\n|---|---|---|---|", flush=True)
+def time_embedding(args: argparse.Namespace, models: dict, photos: list[str]) -> dict:
     texts = [f"a photo of {index} cats asleep on a sofa" for index in range(len(photos))]
-    with (
-        worker(sys.executable, "ours", args.model) as ours,
-        worker(args.peer_python, "transformers", args.model) as theirs,
-    ):
+    commands = {
+        "transformers": (args.peer_python, __file__, "--serve=transformers", "--model", args.model),
+        **{n: (sys.executable, __file__, "--serve=ours", "--model", m) for n, m in models.items()},
+    }
+    gains = {}
+    with contextlib.ExitStack() as stack:
+        workers = {name: stack.enter_context(worker(*line)) for name, line in commands.items()}
         for kind, items in (("images", photos), ("texts", texts)):
             for size in args.batch_sizes:
-                runs = [functools.partial(ask, kind, items[:size]) for ask in (ours, theirs)]
-                if (cosine := np.dot(*(run()[1] for run in runs))) < 0.999:  # also the warm-up
-                    sys.exit(f"the libraries disagree on {kind}: cosine {cosine:.4f}")
-                compare(f"{kind}, batch {size}", runs, args.repeats)
-
-    commands = [
-        [
-            sys.executable,
-            "-m",
-            "siglip_jax",
-            "classify",
-            args.model,
-            photos[0],
-            "--labels",
-            *LABELS,
-        ],
-        [args.peer_python, __file__, "--model", args.model, "--classify", photos[0]],
-    ]
-    runs = [functools.partial(time_process, command) for command in commands]
-    for run in runs:
-        run()
-    compare("classify, from process start", runs, args.repeats)
+                calls = {
+                    n: functools.partial(ask, kind, items[:size]) for n, ask in workers.items()
+                }
+                firsts = {name: call() for name, call in calls.items()}  # also the warm-up
+                for name, first in firsts.items():
+                    cosine = np.dot(first, firsts["transformers"])
+                    if not cosine >= (0.99 if "int8" in name else 0.999):
+                        sys.exit(f"{name} and transformers disagree on {kind}: cosine {cosine:.4f}")
+                gains[kind, size] = compare(f"{kind}, batch {size}", calls, args.repeats)
+    return gains
 
 
-def main() -> None:
+def time_classify(args: argparse.Namespace, models: dict, photo: str) -> dict[str, float]:
+    ours = sys.executable, "-m", "siglip_jax", "classify"
+    commands = {
+        "transformers": (args.peer_python, __file__, "--model", args.model, "--classify", photo),
+        **{name: (*ours, model, photo, "--labels", *LABELS) for name, model in models.items()},
+    }
+    calls = {name: functools.partial(run_quietly, *command) for name, command in commands.items()}
+    for call in calls.values():
+        call()
+    return compare(CLASSIFY, calls, args.repeats)
+
+
+def benchmark(args: argparse.Namespace, models: dict, photos: list[str]) -> int:
+    print(
+        f"`{args.model}`, from 640 × 480 JPEG files and from strings: seconds as the median "
+        f"(range) of {args.repeats}, and the speed-up over transformers in float32."
+    )
+    header("Task", "transformers", *models)
+    gains = time_embedding(args, models, photos)
+    classify = time_classify(args, models, photos[0])
+    return targets(
+        *(
+            (f"Speed-up of float32 {kind}, batch {size}", gain["siglip_jax"], "≥", 1.1)
+            for (kind, size), gain in gains.items()
+        ),
+        (f"Speed-up of {CLASSIFY}", classify["siglip_jax"], "≥", 1),
+        *(
+            (f"Speed-up of int8 images, batch {size}", gains["images", size]["onnx-int8"], "≥", 2)
+            for size in args.batch_sizes
+        ),
+    )
+
+
+def main() -> int | None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="google/siglip-base-patch16-224")
-    parser.add_argument("--peer-python", default=".venv-peers/bin/python")
+    add_export_options(parser)
+    parser.add_argument("--peer-python", default=PEER_PYTHON)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--serve", choices=LOADERS, help=argparse.SUPPRESS)
     parser.add_argument("--classify", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        serve(args.serve, args.model)
-    elif args.classify:
-        classify_with_transformers(args.model, args.classify)
-    else:
-        from siglip_jax.checkpoints.formats import read_model
+        return serve_embeddings(args.serve, args.model)
+    if args.classify:
+        return classify_with_transformers(args.model, args.classify)
 
-        read_model(args.model)  # downloads it, so that neither side has to use the network
-        os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        with tempfile.TemporaryDirectory() as folder:
-            benchmark(args, write_photos(folder, max(args.batch_sizes)))
+    from siglip_jax.checkpoints.formats import read_model
+
+    read_model(args.model)  # downloads it, so that neither side has to use the network
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    use_huge_pages()
+    with ready_exports(args) as exports, tempfile.TemporaryDirectory() as folder:
+        photos = write_photos(folder, max(args.batch_sizes))
+        return benchmark(args, {"siglip_jax": args.model, **exports}, photos)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,0 +1,272 @@
+import functools
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import onnx
+import pytest
+
+import siglip_jax
+from siglip_jax.checkpoints import hf
+from siglip_jax.checkpoints.runs import Checkpoints
+from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.data.images import ImageSpec
+from siglip_jax.data.sources import open_source
+from siglip_jax.deploy.export import export_model
+from siglip_jax.errors import UserError
+from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig, VitConfig
+from siglip_jax.models.lora import init_adapters
+from tests.checkpoints.small import CAPTIONS, small_model
+from tests.evaluation.fixtures import siglip
+from tests.inference.samples import SIGLIP, TEXTS, write_pictures
+from tests.models import reference
+
+SPEC, WEIGHTS = small_model()
+PIXELS, _ = reference.random_inputs(SPEC.config, 9)
+FORMATS = ["onnx", "stablehlo"]
+VIT = VitConfig(14, 4, 24, 2, 3, 40, projection=10, layer_scale=True, pixel_std=(0.2, 0.3, 0.4))
+OTHER_TOWERS = {
+    "vit": ModelConfig(VIT, SPEC.config.text),
+    "resnet_bert": ModelConfig(
+        ResNetConfig(14, 10, 4, (8, 16), (2, 1)), BertConfig(7, 300, 20, 2, 2, 28)
+    ),
+}
+
+# `None` in sys.modules makes an import fail.
+RUN_WITHOUT = """
+import runpy, sys
+sys.modules[sys.argv.pop(1)] = None
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run_without(module, script, *arguments):
+    command = [sys.executable, "-c", RUN_WITHOUT, module, script, *arguments]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def write_run(folder, spec, weights):
+    spec.save(folder)
+    with Checkpoints(folder, keep=1) as checkpoints:
+        checkpoints.save(1, weights, {"step": np.ones(1)}, {})
+    return folder
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    hf.export_hf(SPEC, WEIGHTS, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(original, tmp_path_factory):
+    @functools.cache
+    def export(format):
+        folder = tmp_path_factory.mktemp(format)
+        flags = ["onnx", "--int8", "--calibration", "scenes"] if format == "int8" else [format]
+        siglip("export", original, "--out", folder, "--format", *flags)
+        return folder
+
+    return export
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_batch_matches_the_reference(exported, format):
+    model = siglip_jax.load(exported(format))
+    images, texts = map(
+        unit, reference.encode(SPEC.config, WEIGHTS, PIXELS, SPEC.tokenizer(CAPTIONS))
+    )
+    for count in (0, 1, 9):
+        np.testing.assert_allclose(model.embed_pixels(PIXELS[:count]), images[:count], atol=1e-5)
+    np.testing.assert_allclose(model.embed_texts(CAPTIONS), texts, atol=1e-5)
+    assert (model.scale, model.bias) == (np.exp(WEIGHTS["log_scale"]), WEIGHTS["bias"])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_released_model_matches_without_this_package(format, tmp_path):
+    pictures, texts = write_pictures(tmp_path), [TEXTS[1], TEXTS[3], TEXTS[5] + " </s>"]
+    pictures.append(pictures[0])  # three of each, for which the export's check has compiled
+    export_model(SIGLIP, format, tmp_path / "export")
+    arguments = tmp_path / "export", "--images", *pictures, "--texts", *texts
+    found = run_without("siglip_jax", "examples/use_export.py", *arguments)
+    shutil.rmtree(tmp_path / "export")  # pytest keeps old temporary folders
+    for name, expected in released_results(tuple(map(read_bytes, pictures)), tuple(texts)).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-4, rtol=0)
+
+
+def read_bytes(path):
+    return path.read_bytes()
+
+
+@functools.cache
+def released_results(pictures, texts):
+    model = siglip_jax.load(SIGLIP)
+    images, texts = model.embed_images(pictures), model.embed_texts(texts)
+    return {"images": images, "texts": texts, "logits": model.scale * images @ texts.T + model.bias}
+
+
+@pytest.mark.parametrize("config", OTHER_TOWERS.values(), ids=OTHER_TOWERS)
+def test_other_towers_with_adapters(config, tmp_path):
+    weights = reference.random_weights(config)
+    weights |= {name: np.abs(w) + 0.5 for name, w in weights.items() if name.endswith("_var")}
+    adapters = jax.eval_shape(lambda: init_adapters(weights, 2, jax.random.key(0)))
+    rng = np.random.default_rng(0)
+    weights |= {name: np.float32(rng.normal(0, 0.2, a.shape)) for name, a in adapters.items()}
+    spec = ModelSpec(config, ImageSpec(14), SPEC.tokenizer)
+    run, unmerged = write_run(tmp_path / "run", spec, weights), siglip_jax.Model(spec, weights)
+    expected = unmerged.embed_pixels(PIXELS[:4]), unmerged.embed_texts(CAPTIONS)
+    ways = [("onnx", None, 1e-5), ("stablehlo", None, 1e-5), ("onnx", open_source("scenes"), 0.05)]
+    for index, (format, calibration, tolerance) in enumerate(ways):
+        export_model(run, format, tmp_path / str(index), calibration=calibration)
+        model = siglip_jax.load(tmp_path / str(index))
+        found = model.embed_pixels(PIXELS[:4]), model.embed_texts(CAPTIONS)
+        np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("format", ["onnx", "int8"])
+def test_onnx_is_standard_and_keeps_its_weights_outside_the_protobuf(exported, format):
+    for tower in ("image", "text"):
+        path = str(exported(format) / f"{tower}.onnx")
+        onnx.checker.check_model(path, full_check=True)
+        graph = onnx.load(path, load_external_data=False).graph
+        assert {node.domain for node in graph.node} == {""}
+        assert max(len(constant.raw_data) for constant in graph.initializer) <= 1024
+
+
+@pytest.mark.parametrize("format", ["onnx", "int8"])
+def test_neither_threads_nor_batch_mates_change_an_embedding(exported, format):
+    pixels, _ = reference.random_inputs(SPEC.config, 601)
+    one, three = (siglip_jax.load(exported(format), threads=count) for count in (1, 3))
+    together = three.embed_pixels(pixels)
+    np.testing.assert_allclose(together, one.embed_pixels(pixels), atol=1e-6)
+    np.testing.assert_allclose(together[-1:], three.embed_pixels(pixels[-1:]), atol=1e-6)
+
+
+def test_onnx_classifies_without_jax(exported, original, tmp_path):
+    picture, _ = write_pictures(tmp_path)
+    script = tmp_path / "logits.py"
+    script.write_text(
+        "import sys, siglip_jax\n"
+        "print(siglip_jax.load(sys.argv[1]).logits(sys.argv[2:], ['a cat']).tolist())"
+    )
+    expected = siglip_jax.load(original).logits([picture], ["a cat"])
+    found = run_without("jax", script, exported("onnx"), picture)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_an_index_takes_float_exports_but_not_int8(exported, original, tmp_path):
+    write_pictures(tmp_path)
+    siglip("embed", original, tmp_path, "--out", tmp_path / "index")
+    search = "search", tmp_path / "index", "a cat"
+    assert siglip(*search, "--model", exported("onnx")).out == siglip(*search).out
+    assert "another model" in siglip(*search, "--model", exported("int8"), status=1).err
+
+
+def test_eval_scores_an_export_as_its_model(exported, original):
+    arguments = "scenes:test", "--limit", "4", "--json"
+    assert siglip("eval", exported("onnx"), *arguments).out == (
+        siglip("eval", original, *arguments).out
+    )
+
+
+def test_what_an_export_cannot_do_is_refused(exported, original, tmp_path):
+    folder = exported("onnx")
+    for command in (
+        ("export", folder, "--format", "hf", "--out", tmp_path / "again"),
+        ("train", "finetune", "--init", folder, "--data.source", "scenes", "--workdir", tmp_path),
+    ):
+        assert "is an export for inference" in siglip(*command, status=1).err
+    with pytest.raises(UserError, match="precision is fixed"):
+        siglip_jax.load(folder, dtype="bfloat16")
+    with pytest.raises(UserError, match="no Flax module"):
+        _ = siglip_jax.load(folder).module
+    with pytest.raises(UserError, match=r"takes uint8 \[N, 14, 14, 3\]"):
+        siglip_jax.load(folder).embed_pixels(PIXELS / 255)
+    for other in (original, exported("stablehlo")):
+        with pytest.raises(UserError, match="only for an ONNX export"):
+            siglip_jax.load(other, threads=1)
+
+
+@pytest.mark.parametrize("format", ["hf", "stablehlo"])
+def test_int8_is_refused_by_name(original, format, tmp_path):
+    flags = "--format", format, "--int8", "--calibration", "scenes", "--out", tmp_path / "out"
+    assert f"{format} has no int8 export" in siglip("export", original, *flags, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("format", "module"), [("onnx", "onnxruntime"), ("stablehlo", "flatbuffers")]
+)
+def test_a_missing_extra_is_named(exported, original, format, module, tmp_path, monkeypatch):
+    folder = exported(format)
+    monkeypatch.setitem(sys.modules, module, None)
+    for attempt in (
+        lambda: siglip_jax.load(folder),
+        lambda: export_model(original, format, tmp_path),
+    ):
+        with pytest.raises(UserError, match=rf"pip install 'siglip-jax\[{format}\]'"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        ("onnx", "text.onnx"),
+        ("onnx", "text.weights"),
+        ("onnx", "export.json"),
+        ("stablehlo", "text.stablehlo"),
+        ("stablehlo", "text.safetensors"),
+    ],
+)
+def test_a_cut_file_is_reported(exported, format, name, tmp_path):
+    file = shutil.copytree(exported(format), tmp_path / "copy") / name
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(UserError, match=f"{file.stem}.* is damaged"):
+        siglip_jax.load(file.parent).embed_texts(["a cat"])
+
+
+def test_a_newer_version_is_refused(exported, tmp_path):
+    file = shutil.copytree(exported("onnx"), tmp_path / "copy") / "export.json"
+    file.write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match="format version 2"):
+        siglip_jax.load(file.parent)
+
+
+@pytest.mark.parametrize("format", ["hf", "onnx"])
+def test_files_that_disagree_are_not_kept(original, format, tmp_path, monkeypatch):
+    def export_weights(weights, *rest, right=hf.export_weights):
+        return right(weights | {"text/head/bias": weights["text/head/bias"] + 0.01}, *rest)
+
+    monkeypatch.setattr(hf, "export_weights", export_weights)
+    monkeypatch.setattr("siglip_jax.deploy.onnx_graph.Graph.lookup", wrong_lookup)
+    with pytest.raises(UserError, match="failed its check"):
+        export_model(original, format, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def wrong_lookup(graph, table, indices):
+    return graph.op("Gather", table * 1.01, indices)
+
+
+def test_int8_below_the_bar_is_not_kept(original, tmp_path, monkeypatch):
+    def lookup(graph, table, indices):
+        return graph.op("Gather", np.sign(table), indices)
+
+    monkeypatch.setattr("siglip_jax.deploy.onnx_int8.Int8Graph.lookup", lookup)
+    with pytest.raises(UserError, match=r"Mean cosine .* must reach 0\.99"):
+        export_model(original, "onnx", tmp_path / "out", calibration=open_source("scenes"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_nan_weights_fail_the_check(tmp_path):
+    hf.export_hf(SPEC, WEIGHTS | {"text/head/bias": WEIGHTS["text/head/bias"] * np.nan}, tmp_path)
+    with pytest.raises(UserError, match="failed its check"):
+        export_model(tmp_path, "onnx", tmp_path / "out")
