@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return siglip_jax.load(folder / "model")
+    return siglip_jax.load(folder / "repository/siglip/1/export")
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +84,15 @@ def assert_as_library(answer, model, images, texts, row=0):
     logits = model.logits(images, texts)
     expected = (model.embed_images(images), model.embed_texts(texts), logits, expit(logits))
     for name, values in zip(OUTPUTS, expected, strict=True):
-        np.testing.assert_allclose(answer[name][row], values, atol=1e-5, err_msg=name)
+        if values.size:
+            np.testing.assert_allclose(answer[name][row], values, atol=1e-5, err_msg=name)
+        else:
+            assert answer[name] is None
 
 
 def fetch(address, path, body=None):
     connection = http.client.HTTPConnection(address)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body))
+    connection.request("POST" if body else "GET", path, body)
     with connection.getresponse() as response:
         return response.status, response.read().decode()
 
@@ -178,15 +181,22 @@ def test_rows_are_matched_separately(client, model):
 def test_only_the_outputs_asked_for_come_back(client):
     answer = infer(client, outputs=["logits"], images=[picture(0)], texts=["a", "b"])
     assert {name: a.shape for name, a in answer.items() if a is not None} == {"logits": (1, 1, 2)}
+    with pytest.raises(InferenceServerException, match="has no images, so no logits"):
+        infer(client, outputs=["logits"], texts=["a"])
 
 
-def test_parameters_arrive(client):
+def test_parameters_arrive(server, client):
     assert infer(client, {"prompts": True}, texts=["a"])["text_embeddings"].shape == (1, 1, 16)
     with pytest.raises(InferenceServerException, match="prompts must be true or false"):
         infer(client, {"prompts": "yes"}, texts=["a"])
+    texts = b'{"name": "texts", "datatype": "BYTES", "shape": [1, 1], "data": ["a"]}'
+    body = b'{"parameters": {"place": "caf\xe9"}, "inputs": [%s]}' % texts
+    status, reply = fetch(server.http, "/v2/models/siglip/infer", body)
+    assert (status, json.loads(reply)["error"]) == (400, "the request's parameters are not UTF-8")
 
 
-def test_the_examples_in_the_docs(server, model, tmp_path, monkeypatch):
+def test_the_examples_in_the_docs(server, folder, tmp_path, monkeypatch):
+    model = siglip_jax.load(folder / "model")  # the source, in JAX
     page = (ROOT / "docs/triton.md").read_text()
     monkeypatch.chdir(tmp_path)
     Path("cat.jpg").write_bytes(picture(5))
@@ -196,7 +206,7 @@ def test_the_examples_in_the_docs(server, model, tmp_path, monkeypatch):
     np.testing.assert_allclose(names["probabilities"], expected, atol=1e-5)
 
     path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*?)'", page, re.S).groups()
-    status, reply = fetch(server.http, path, json.loads(body))
+    status, reply = fetch(server.http, path, body)
     assert status == 200
     (output,) = json.loads(reply)["outputs"]
     np.testing.assert_allclose(output["data"], model.embed_texts(["a cat"])[0], atol=1e-5)

@@ -42,7 +42,11 @@ def _require_usable_numpy() -> None:
 
 def _request(request: Any) -> Request:
     inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-    return Request(inputs, list(request.requested_output_names()), json.loads(request.parameters()))
+    try:
+        parameters = json.loads(request.parameters())
+    except ValueError:  # not UTF-8; raising would fail the whole batch
+        parameters = None
+    return Request(inputs, list(request.requested_output_names()), parameters)
 
 
 def _response(answer: Answer) -> Any:

@@ -23,7 +23,7 @@ Answer = dict[str, np.ndarray] | str  # float32 outputs by name, or why the requ
 class Request(NamedTuple):
     inputs: dict[str, np.ndarray]  # of `bytes` objects
     outputs: list[str]
-    parameters: dict[str, Any]
+    parameters: dict[str, Any] | None  # None if they could not be read
 
 
 class Worker:

@@ -53,6 +53,8 @@ class Service:
         return answers, dict(zip(COUNTERS, counts, strict=True))
 
     def _decode(self, request: Request) -> Decoded:
+        if request.parameters is None:
+            raise UserError("the request's parameters are not UTF-8")
         limits, prompts = self._settings, request.parameters.get("prompts", False)
         images = _items(request, "images", limits.max_images, limits.max_image_bytes)
         texts = _items(request, "texts", limits.max_texts, limits.max_text_bytes)
@@ -78,7 +80,10 @@ class Service:
             "logits": logits,
             "probabilities": np.exp(-np.logaddexp(0, -logits)),
         }
-        return {name: outputs[name] for name in request.outputs or outputs}
+        # Empty ones are left out: asked to classify one, Triton crashes.
+        wanted = {name: outputs[name] for name in request.outputs or outputs if outputs[name].size}
+        lacking = "texts" if images.size else "images"
+        return wanted or f"the request has no {lacking}, so no {' or '.join(request.outputs)}"
 
 
 def _items(request: Request, name: str, most: int, longest: int) -> list[bytes]:
