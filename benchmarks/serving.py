@@ -1,6 +1,6 @@
 """Triton with 16 concurrent clients, beside one call of the library on the same export.
 
-    python benchmarks/serving.py [--repository DIR | --model NAME] [--images 192] [--rounds 3]
+    python benchmarks/serving.py [--repository DIR | --model NAME] [--images 160] [--rounds 3]
 
 Both sides get the same JPEGs as bytes, and take turns. The clients run on the server's cores, and
 send a bad request before every fourth good one. Only good images count, and the clock runs until
@@ -104,7 +104,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="google/siglip-base-patch16-224")
     parser.add_argument("--repository", help="from `siglip export --format triton`, to use instead")
-    parser.add_argument("--images", type=int, default=192)
+    parser.add_argument("--images", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
