@@ -9,7 +9,6 @@ data:
   source: datasets/emoji/pairs.csv
   holdout: 0.1
 optimizer:
-  kind: muon
   learning_rate: 3.0e-3
 compute:
   unroll: true

@@ -11,7 +11,6 @@ data:
   source: datasets/fashion_mnist
   flip: true
 optimizer:
-  kind: muon
   learning_rate: 5.0e-3
 compute:
   unroll: true

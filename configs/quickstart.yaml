@@ -6,7 +6,6 @@ model:
 data:
   source: scenes
 optimizer:
-  kind: muon
   learning_rate: 5.0e-3
 compute:
   unroll: true

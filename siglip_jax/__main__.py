@@ -1,6 +1,20 @@
-"""`python -m siglip_jax` is the `siglip` command."""
+"""The `siglip` command, which is also `python -m siglip_jax`."""
+
+import os
+import sys
 
 from siglip_jax.cli.main import main
 
+
+def run() -> int:
+    # XLA takes a program's working memory from the system anew at every call, and pays a page
+    # fault for each 4 kB: a third of a training step on a CPU. glibc can ask for huge pages
+    # instead, but reads this setting only when a process starts.
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    return main()
+
+
 if __name__ == "__main__":
-    raise SystemExit(main())
+    sys.exit(run())

@@ -48,13 +48,15 @@ class ComputeConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # fp32 on a CPU, else bf16
     remat: Literal["none", "dots", "full"] = "none"
     unroll: bool = False  # compile each layer separately instead of scanning
+    share_captions: bool = True  # embed a caption once, however often a batch holds it
     fsdp: int = 1  # the devices that share one copy of the weights and optimiser state
     peak_tflops: float | None = None  # of one device, for `mfu`; by default looked up or measured
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    kind: Literal["adamw", "adafactor", "lion", "muon"] = "adamw"
+    # "auto" is Muon from scratch, and AdamW if any weights are trained already.
+    kind: Literal["auto", "adamw", "adafactor", "lion", "muon"] = "auto"
     learning_rate: float = 1e-3
     warmup: float = 0.05  # the share of all steps; a cosine decay to zero follows
     weight_decay: float = 0.1  # times the learning rate, on kernels only
@@ -113,6 +115,7 @@ class TrainConfig:
     lora_rank: int | None = None  # train low-rank adapters, t and b, and nothing else
     dropout: float = 0.0
     patch_drop: float = 0.0
+    unmasked_finish: float = 0.0  # the share of the steps, at the end, that drop no patches
 
     log_every: int = 10
     checkpoint_every: int = 1000
@@ -139,7 +142,12 @@ class TrainConfig:
             require(
                 not self.data.stratify, "data.stratify leaves loss.class_bias nothing to correct"
             )
+        require(0 <= self.unmasked_finish <= 1, "unmasked_finish is a share of the steps, to 1")
         self._check_starting_point()
+        if self.optimizer.kind == "auto":  # Settled here, so that a run folder names its optimiser.
+            pretrained = self.init or self.model.image_tower or self.model.text_tower
+            optimizer = dataclasses.replace(self.optimizer, kind="adamw" if pretrained else "muon")
+            object.__setattr__(self, "optimizer", optimizer)
 
     def _check_starting_point(self) -> None:
         model = self.model

@@ -32,13 +32,14 @@ def dry_run(config: TrainConfig) -> Needs:
     teacher_width = (
         read_spec(str(config.loss.teacher)).config.width if config.loss.distils else None
     )
-    step = jit_step(plan).lower(state, abstract_batch(plan, teacher_width)).compile()
+    batch = abstract_batch(plan, teacher_width)
+    step = jit_step(plan).lower(state, batch).compile()
     resident, working = memory_needs(step)
     return Needs(
         devices=plan.mesh.size,
         parameters=_count(state.weights),
         trained_parameters=_count(plan.trained(state.weights)),
-        step_flops=step_flops(plan, config.batch_size),
+        step_flops=step_flops(plan, batch),
         resident_bytes=resident,
         working_bytes=working,
     )

@@ -15,7 +15,7 @@ from siglip_jax.data.records import IndexedSource, Source
 from siglip_jax.errors import UserError
 from siglip_jax.losses import wide_ids
 from siglip_jax.sharding import gather_json, row_sharding
-from siglip_jax.train.batch import Batch
+from siglip_jax.train.batch import Batch, with_shared_captions
 from siglip_jax.train.cluster import failing_together
 from siglip_jax.train.image_cache import ImageCache
 from siglip_jax.train.plan import Plan
@@ -96,6 +96,7 @@ class Feed(contextlib.AbstractContextManager):
         index = jax.process_index() * len(valid) + np.arange(len(valid), dtype=np.int32)
         offsets = None if self._offsets is None else self._offsets[local.labels]
         rows = Batch(images, local.tokens, ids, valid, index, offsets)
+        rows = with_shared_captions(self._plan, rows)
         return jax.make_array_from_process_local_data(row_sharding(self._plan.mesh), rows)
 
     def _name_skipped(self, batch: TrainBatch) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from siglip_jax.train.batch import Batch
 from siglip_jax.train.cluster import stop_requests
@@ -11,6 +12,7 @@ from siglip_jax.train.plan import Plan
 from siglip_jax.train.policies import Policies
 from siglip_jax.train.state import TrainState
 from siglip_jax.train.step import jit_step, memory_needs
+from siglip_jax.train.throughput import step_flops
 
 
 @dataclasses.dataclass
@@ -20,7 +22,8 @@ class Run:
     state: TrainState
     step: int = 0  # steps finished, known without asking the device
     batch_size: int | None = None  # of the last step
-    step_bytes: int = 0  # per device, as compiled
+    step_bytes: int = 0  # of the last step: per device, as compiled
+    step_flops: float = 0.0
     ending: bool = False  # no further step follows in this process
 
 
@@ -28,13 +31,16 @@ Hook = Callable[[Run, Batch, Metrics], None]
 
 
 def run_steps(plan: Plan, run: Run, feed: Feed, policies: Policies, hooks: Sequence[Hook]) -> None:
+    compiled: dict[Any, tuple[Any, int]] = {}
     with stop_requests() as should_stop:
         while not run.ending:
-            batch = feed.next(run.step)
+            batch, now = feed.next(run.step), plan.at(run.step)
             state = policies.before_step(run.state, batch, run.step, run.batch_size)
-            if not run.step_bytes or len(batch.valid) != run.batch_size:
-                step = jit_step(plan).lower(state, batch).compile()
-                run.step_bytes = sum(memory_needs(step))
+            kind = len(batch.images), len(batch.tokens), now.config.patch_drop
+            if kind not in compiled:
+                step = jit_step(now).lower(state, batch).compile()
+                compiled[kind] = step, sum(memory_needs(step))
+            (step, run.step_bytes), run.step_flops = compiled[kind], step_flops(now, batch)
             run.state, metrics = step(state, batch)
             run.step, run.batch_size = run.step + 1, len(batch.valid)
             run.ending = should_stop(run.step) or run.step == plan.steps

@@ -11,6 +11,7 @@ from siglip_jax.errors import require
 class LossConfig:
     kind: Literal["sigmoid", "softmax"] = "sigmoid"
     match_repeats: bool = True  # pairs that share a picture or a caption count as matches
+    backend: Literal["xla", "hopper"] = "xla"
 
     # Where t and b start. By default: as in `init`, or else t = 10 (1/0.07 for softmax) and b
     # calibrated on the first batch. With "none", b is 0 for good.

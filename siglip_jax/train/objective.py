@@ -24,7 +24,11 @@ def embed(
         weights = weights | lax.with_sharding_constraint(rest, whole)
     model = build(plan.model, weights, plan.compute)
     keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, batch.index)
-    texts = in_pieces(plan, model.text, batch.tokens, keys)
+    if batch.caption_rows is None:
+        texts = in_pieces(plan, model.text, batch.tokens, keys)
+    else:  # Through fp32, in which the gradients of a caption's many copies are then summed.
+        distinct = in_pieces(plan, model.text, batch.tokens, None)
+        texts = distinct.astype(jnp.float32)[batch.caption_rows].astype(distinct.dtype)
     if plan.cached_images:
         return batch.images, texts, {}
     if plan.uses_batch_statistics(len(batch.valid)):
@@ -48,7 +52,8 @@ def batch_loss(
     config = plan.config.loss
     images, texts, running = embed(plan, weights, batch, key)
     scale, bias, options = jnp.exp(weights["log_scale"]), weights["bias"], pairing(plan, batch)
-    variant: dict[str, Any] = {"focal_gamma": config.focal_gamma, **options}
+    variant: dict[str, Any] = {"focal_gamma": config.focal_gamma, "backend": config.backend}
+    variant |= options
     if config.kind == "softmax":
         loss = softmax_loss(images, texts, scale, direction=config.direction, **variant)
         metrics = {"scale": scale}

@@ -51,8 +51,6 @@ def make_optimizer(
 def _direction(config: OptimizerConfig) -> optax.GradientTransformation:
     adam = optax.scale_by_adam(config.b1, config.b2)
     match config.kind:
-        case "adamw":
-            return adam
         case "lion":
             return optax.scale_by_lion(config.b1, config.b2)
         case "adafactor":  # As in "Scaling Vision Transformers": capped β₂ and bf16 momentum.
@@ -66,6 +64,7 @@ def _direction(config: OptimizerConfig) -> optax.GradientTransformation:
             )
         case "muon":
             return optax.partition({True: _muon(config), False: adam}, _kernels)
+    return adam
 
 
 def _kernels(weights: Weights) -> dict[str, bool]:

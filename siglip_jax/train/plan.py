@@ -57,6 +57,13 @@ class Plan:
     def optimizer(self) -> optax.GradientTransformation:
         return make_optimizer(self.config.optimizer, self.config.image_pretrained_apart)
 
+    def at(self, step: int) -> "Plan":
+        """The plan for the step that follows `step` finished ones."""
+        config = self.config
+        if not config.patch_drop or step < round(self.steps * (1 - config.unmasked_finish)):
+            return self
+        return dataclasses.replace(self, config=dataclasses.replace(config, patch_drop=0.0))
+
     def pieces(self, batch_size: int) -> int:
         """The fewest equal micro-batches that stay within `micro_batch_size`."""
         per_device = batch_size // self.mesh.size

@@ -1,5 +1,6 @@
 """The hook that reads each step's metrics, a step late, so that the devices never wait for it."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import jax
 
 from siglip_jax.errors import UserError
+from siglip_jax.train import bias_watch
 from siglip_jax.train.batch import Batch
 from siglip_jax.train.feed import Feed
 from siglip_jax.train.loop import Run
@@ -14,16 +16,19 @@ from siglip_jax.train.metrics import MetricsLog, Row
 from siglip_jax.train.objective import Metrics
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.progress import ProgressBar
-from siglip_jax.train.throughput import peak_flops, step_flops
+from siglip_jax.train.throughput import peak_flops
 
 # Enough for fp16's loss scale to fall from its highest value to 1.
 MAX_SKIPPED_IN_A_ROW = 30
+
+logger = logging.getLogger(__name__)
 
 
 class _Step(NamedTuple):
     number: int
     batch_size: int
     memory_bytes: int
+    flops: float
     metrics: Metrics
 
 
@@ -44,7 +49,7 @@ class Recorder:
 
     def __call__(self, run: Run, batch: Batch, metrics: Metrics) -> None:
         self._read()
-        self._unread = _Step(run.step, len(batch.valid), run.step_bytes, metrics)
+        self._unread = _Step(run.step, len(batch.valid), run.step_bytes, run.step_flops, metrics)
         every = self._plan.config.eval_every
         if every and run.step % every == 0 and run.step < self._plan.steps:
             self._read(lambda: self._score(run))
@@ -64,14 +69,16 @@ class Recorder:
             return
         self._check_recovering(step.number, int(step.metrics.pop("skipped_in_a_row")))
         self._pairs += step.batch_size
-        self._flops += step_flops(self._plan, step.batch_size)
+        self._flops += step.flops
         row = None
         is_edge = step.number in (1, self._plan.steps)
         if score or is_edge or step.number % self._plan.config.log_every == 0:
             row = self._row(step)
             row |= {f"eval/{name}": value for name, value in (score() if score else {}).items()}
             if self._log:
-                self._log.add(row)
+                if alarm := bias_watch.alarm(self._log.rows, row, self._plan):
+                    logger.warning(bias_watch.describe(alarm))
+                self._log.add(row | alarm)
             self._start_interval()
         self._bar.show(step.number, row)
 

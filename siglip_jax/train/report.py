@@ -7,6 +7,7 @@ from etils import epath
 from siglip_jax.evaluation.scores import COUNTS, SCORES
 from siglip_jax.pages.charts import chart
 from siglip_jax.pages.templates import write_page
+from siglip_jax.train import bias_watch
 
 if TYPE_CHECKING:
     from siglip_jax.evaluation.evaluate import Evaluation
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 CHARTS = {
     "loss": ("Loss", "Per image, summed over the batch's texts."),
     "scale": ("Scale t", "Multiplies the cosine similarity."),
-    "bias": ("Bias b", "An abrupt, lasting move points to a change in the data."),
+    "bias": ("Bias b", "σ(b) is the probability of a match at a cosine of 0."),
     "gradient_norm": ("Gradient norm", "Of all trained weights, before clipping."),
     "gradient_balance": ("Gradient balance", "1 when negatives and positives pull equally."),
     "learning_rate": ("Learning rate", ""),
@@ -35,7 +36,9 @@ def write_report(
     before: dict[str, Any] | None,
 ) -> None:
     """Write the report whole or not at all. `before` holds the scores before fine-tuning."""
-    charts = [chart({"": metrics}, key, *labels) for key, labels in CHARTS.items()]
+    alarms = [row for row in metrics if "alarm/since" in row]
+    marks = [row["alarm/since"] for row in alarms]
+    charts = [chart({"": metrics}, key, *labels, marks) for key, labels in CHARTS.items()]
     write_page(
         path,
         "train/report.html.jinja",
@@ -43,6 +46,7 @@ def write_report(
         config_yaml=config_yaml,
         steps=max((row.get("step") or 0 for row in metrics), default=0),
         charts=[drawn for drawn in charts if drawn],
+        alarms=[bias_watch.describe(row) for row in alarms],
         scores=evaluation.scores if evaluation else {},
         samples=evaluation.samples if evaluation else None,
         before=before or {},

@@ -17,6 +17,7 @@ from siglip_jax.train.plan import Plan
 # The released sigmoid models have t near 117, so only the softmax loss is capped at 100.
 MAX_SCALE = {"sigmoid": 10_000.0, "softmax": 100.0}
 DEFAULT_SCALE = {"sigmoid": 10.0, "softmax": 1 / 0.07}
+SMALL_MODEL = 10_000_000  # parameters
 
 
 class TrainState(NamedTuple):
@@ -41,7 +42,11 @@ def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
     shapes = with_shardings(plan, weight_shapes(plan.model))
     placed = {name: place(array, shapes[name]) for name, array in given.items()}
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
-    return jax.jit(functools.partial(_create, plan), out_shardings=shardings)(
+    # Optimising the code that draws a small model takes a CPU far longer than running it.
+    is_small = plan.platform == "cpu" and sum(s.size for s in shapes.values()) < SMALL_MODEL
+    options = {"xla_backend_optimization_level": 0} if is_small else None
+    create = functools.partial(_create, plan)
+    return jax.jit(create, out_shardings=shardings, compiler_options=options)(
         placed, plan.config.seed
     )
 

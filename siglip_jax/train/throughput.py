@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from siglip_jax.models.flops import image_flops, text_flops
+from siglip_jax.train.batch import Batch
 from siglip_jax.train.plan import Plan
 
 # Dense bf16 TFLOP/s, by `device_kind`. Other devices and fp32 runs are measured instead.
@@ -21,12 +22,13 @@ PEAK_TFLOPS = {
 }
 
 
-def step_flops(plan: Plan, batch_size: int) -> float:
+def step_flops(plan: Plan, batch: Batch) -> float:
     """Model FLOPs: a backward pass counts as two forward ones, and recomputation as nothing."""
     passes = 2 if plan.config.lora_rank else 3  # Under LoRA the kernels get no gradient.
     image_passes = 0 if plan.cached_images else 1 if plan.config.lock_image else passes
-    towers = image_passes * image_flops(plan.model, plan.compute) + passes * text_flops(plan.model)
-    return batch_size * towers + 6 * batch_size**2 * plan.model.width
+    images = len(batch.images) * image_passes * image_flops(plan.model, plan.compute)
+    texts = len(batch.tokens) * passes * text_flops(plan.model)
+    return images + texts + 6 * len(batch.valid) ** 2 * plan.model.width
 
 
 def peak_flops(plan: Plan) -> float:

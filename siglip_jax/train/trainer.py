@@ -19,7 +19,6 @@ from siglip_jax.evaluation.embeddings import embed_source
 from siglip_jax.evaluation.evaluate import Evaluation
 from siglip_jax.sharding import gather_json, training_mesh
 from siglip_jax.train import image_cache
-from siglip_jax.train.allocator import keep_freed_memory
 from siglip_jax.train.batch import Batch
 from siglip_jax.train.cluster import failing_together, is_lead_host, join_cluster, on_lead_host
 from siglip_jax.train.config import ClusterConfig, TrainConfig
@@ -141,8 +140,6 @@ def _train(
     plan, config = scorer.plan, scorer.plan.config
     log = on_lead_host(MetricsLog, folder, run.step)
     policies = Policies(plan)
-    if plan.platform == "cpu":
-        keep_freed_memory()
 
     def save(run: Run, batch: Batch, metrics: Metrics) -> None:
         if run.ending or run.step % config.checkpoint_every == 0:

@@ -3,6 +3,8 @@
 import functools
 import math
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from siglip_jax import losses
 from siglip_jax.models.presets import PRESETS
 from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.train import objective
-from siglip_jax.train.batch import abstract_batch
+from siglip_jax.train.batch import abstract_batch, with_shared_captions
 from siglip_jax.train.config import OptimizerConfig
 from siglip_jax.train.config_file import load_config
 from siglip_jax.train.model_choice import model_config
@@ -23,6 +25,7 @@ from siglip_jax.train.optimizer import learning_rate, make_optimizer
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state
 from siglip_jax.train.step import gradients, jit_step
+from siglip_jax.train.throughput import step_flops
 from tests.train import small
 
 
@@ -36,9 +39,16 @@ def compiled(plan):
     return jit_step(plan).lower(abstract_state(plan), abstract_batch(plan)).compile()
 
 
-def gradient_of(plan):
+def gradient_of(plan, batch=None):
     function = jax.jit(functools.partial(gradients, plan))
-    return jax.device_get(function(create_state(plan, {}), small.random_batch(plan))[0])
+    return jax.device_get(function(create_state(plan, {}), batch or small.random_batch(plan))[0])
+
+
+def assert_same_gradient(actual, wanted):
+    for name, expected in wanted.items():
+        assert expected.any() or name.endswith("key/bias"), name
+        atol = 2e-5 * np.abs(expected).max()
+        np.testing.assert_allclose(actual[name], expected, rtol=0, atol=atol, err_msg=name)
 
 
 def test_micro_batches_give_the_same_gradient_on_every_leaf():
@@ -48,10 +58,7 @@ def test_micro_batches_give_the_same_gradient_on_every_leaf():
         split = gradient_of(
             make_plan(noisy | {"compute.fsdp": devices[1]}, devices, micro_batch_size=micro)
         )
-        for name, expected in whole.items():
-            assert expected.any() or name.endswith("key/bias"), name
-            atol = 2e-5 * np.abs(expected).max()
-            np.testing.assert_allclose(split[name], expected, rtol=0, atol=atol, err_msg=name)
+        assert_same_gradient(split, whole)
     quiet = gradient_of(make_plan(noisy | {"dropout": 0.0, "patch_drop": 0.0}))
     assert abs(quiet["log_scale"] - whole["log_scale"]) > 1e-3 * abs(whole["log_scale"])
 
@@ -78,8 +85,8 @@ def test_the_step_permutes_embeddings_and_never_gathers_them(monkeypatch):
 
     assert collectives() == {"collective-permute"}
 
-    def dense(*arguments, return_gradient_sums, focal_gamma, negatives, keep, key, **options):
-        loss = losses.dense_sigmoid_loss(*arguments, **options)
+    def dense(*arguments, return_gradient_sums, focal_gamma, backend, negatives, keep, key, **rest):
+        loss = losses.dense_sigmoid_loss(*arguments, **rest)
         return loss, losses.GradientSums(loss, loss)
 
     monkeypatch.setattr(objective, "sigmoid_loss", dense)
@@ -218,3 +225,58 @@ def test_schedule():
     rates = learning_rate(OptimizerConfig(warmup=0.2), 10, jnp.arange(10))
     cosine = [(1 + math.cos(math.pi * step / 8)) / 2 for step in range(8)]
     np.testing.assert_allclose(rates, 1e-3 * np.array([0.5, 1, *cosine]), rtol=1e-5)
+
+
+def test_only_a_run_from_scratch_defaults_to_muon():
+    kinds = {
+        name: load_config(name, {"init": "a model"} if name == "finetune" else {}).optimizer.kind
+        for name in ("quickstart", "finetune", "clip", "siglip_b16")
+    }
+    assert list(kinds.values()) == ["muon", "adamw", "adamw", "adafactor"]
+
+
+def repeating_batch(plan, distinct):
+    batch = small.random_batch(plan)
+    return batch._replace(tokens=batch.tokens[np.arange(len(batch.valid)) % distinct])
+
+
+def test_embedding_each_caption_once_gives_the_same_gradient():
+    plain = make_plan(batch_size=32, patch_drop=0.5)
+    split = make_plan(devices=(2, 1), batch_size=32, patch_drop=0.5, micro_batch_size=4)
+    batch = repeating_batch(plain, 5)
+    shared = with_shared_captions(split, batch)
+    assert len(shared.tokens) == 8
+    assert step_flops(split, shared) < step_flops(split, batch)
+    assert_same_gradient(gradient_of(split, shared), gradient_of(plain, batch))
+
+
+@pytest.mark.parametrize(
+    ("changes", "distinct", "rows"),
+    [
+        ({}, 1, 1),
+        ({}, 8, 8),
+        ({}, 9, 16),
+        ({"dropout": 0.1}, 2, 16),
+        ({"compute.share_captions": False}, 2, 16),
+    ],
+)
+def test_when_captions_are_shared(changes, distinct, rows):
+    plan = make_plan(changes)
+    batch = repeating_batch(plan, distinct)
+    shared = with_shared_captions(plan, batch)
+    assert len(shared.tokens) == rows
+    order = slice(None) if shared.caption_rows is None else shared.caption_rows
+    np.testing.assert_array_equal(shared.tokens[order], batch.tokens)
+
+
+def test_the_unmasked_finish_keeps_every_patch():
+    plan = make_plan(patch_drop=0.5, unmasked_finish=0.2)
+    assert [plan.at(step).compute.patch_drop for step in range(10)] == [0.5] * 8 + [0, 0]
+
+
+def test_the_step_needs_nothing_but_jax_flax_optax_and_chex():
+    """So that its benchmark runs on a bare accelerator machine."""
+    code = "import sys, siglip_jax.train.step, siglip_jax.train.throughput; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "optax" in loaded
+    assert not loaded & {"grain", "draccus", "tensorflow_datasets", "pyarrow", "tokenizers", "PIL"}

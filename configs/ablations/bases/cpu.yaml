@@ -11,6 +11,7 @@ data:
   source: datasets/emoji/pairs.csv
   holdout: 0.15
 optimizer:
+  kind: adamw
   learning_rate: 2.0e-3
 compute:
   unroll: true
