@@ -23,6 +23,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import tables
+import timing
 from PIL import Image
 
 SIZE, BATCH_SIZE, WARM_UP, PICTURES = 224, 64, 4, 128
@@ -103,10 +105,11 @@ def ours(source: str, batches: int, warm_up: int) -> list[str]:
     return [sys.executable, __file__, "--job", json.dumps([source, batches, warm_up])]
 
 
-def speed(folder: Path, args: argparse.Namespace) -> None:
+def speed(folder: Path, args: argparse.Namespace) -> list[tuple]:
     script = str(Path(__file__).with_name("input_open_clip.py"))
-    print("pictures/s on one core  siglip-jax  open_clip  ratio")
-    for side in (1000, 256):
+    tables.header("JPEGs", "siglip_jax, pictures a second", "open_clip", "Speed-up")
+    goals = []
+    for side, least in ((1000, 2), (256, 1)):
         photos = [photo(side, seed) for seed in range(min(PICTURES, args.batches * 4))]
         table = write_table(folder, photos, rows=100_000)  # no caption comes twice
         job = {"table": table, "size": SIZE, "batch_size": BATCH_SIZE}
@@ -114,12 +117,15 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
         theirs = [[args.peer_python, script, json.dumps(job | {"workers": n})] for n in (0, 1)]
         commands = [ours(table, args.batches, WARM_UP), *theirs] * args.repeats
         rates = [float(run(command, one_core=True)[0].split()[-1]) for command in commands]
-        our_rate, their_rate = max(rates[::3]), max(rates[1::3] + rates[2::3])
-        name = f"{side} px, {len(photos[0]) // 1000} kB"
-        print(f"{name:22}{our_rate:12.0f}{their_rate:11.0f}{our_rate / their_rate:6.2f}×")
+        our_rates, their_rates = rates[::3], max(rates[1::3], rates[2::3], key=sum)
+        gain = sum(our_rates) / sum(their_rates)
+        name = f"{side:,} px, {len(photos[0]) // 1000} kB"
+        tables.row(name, tables.spread(our_rates), tables.spread(their_rates), f"{gain:.2f}×")
+        goals.append((f"Speed-up at {side:,} px", gain, "≥", least))
+    return goals
 
 
-def start_up(folder: Path, args: argparse.Namespace) -> None:
+def start_up(folder: Path, args: argparse.Namespace) -> list[tuple]:
     photos = [photo(32, seed) for seed in range(PICTURES)]
     table = write_table(folder, photos, args.rows)
     train = [sys.executable, "-m", "siglip_jax", "train", "quickstart", "--steps", "1"]
@@ -127,31 +133,35 @@ def start_up(folder: Path, args: argparse.Namespace) -> None:
     _, _, memory = run([*train, "--workdir", f"{folder}/run", "--data.source", table])
     seconds = (folder / "run/metrics.jsonl").stat().st_mtime - started
     name = f"{args.rows:,} rows ({os.path.getsize(table) / 1e6:,.0f} MB)"
-    print(f"first training step on {name}: {seconds:.1f} s, {memory:,.0f} MB")
+    tables.header("From process start to", "Seconds", "Peak MB")
+    tables.row(f"the end of the first step, on {name}", *map(tables.figure, (seconds, memory)))
+    goals = [("Seconds to that step", seconds, "≤", 30), ("Its peak MB", memory, "≤", 2000)]
     for samples in args.samples:
-        shard = write_shard(folder / "0.tar", photos, samples)
-        _, seconds, memory = run(ours(shard, 1, 0))
-        print(f"first batch from a shard of {samples:,} samples: {seconds:.1f} s, {memory:,.0f} MB")
+        _, *costs = run(ours(write_shard(folder / "0.tar", photos, samples), 1, 0))
+        tables.row(f"the first batch of a tar of {samples:,} samples", *map(tables.figure, costs))
+    return goals
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["speed", "start"])
-    parser.add_argument("--peer-python", default=".venv-peers/bin/python")
+    parser.add_argument("--peer-python", default=timing.PEER_PYTHON)
     parser.add_argument("--batches", type=int, default=24, help="timed in each speed run")
-    parser.add_argument("--repeats", type=int, default=2, help="speed runs; the best counts")
+    parser.add_argument("--repeats", type=int, default=2, help="speed runs")
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--samples", type=int, nargs="+", default=[20_000, 400_000])
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
         print(our_pictures_per_second(*args.job))
-        return
+        return 0
+    goals = []
     for name, measure in (("speed", speed), ("start", start_up)):
         if args.only in (None, name):
             with tempfile.TemporaryDirectory() as folder:
-                measure(Path(folder), args)
+                goals += measure(Path(folder), args)
+    return tables.targets(*goals)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

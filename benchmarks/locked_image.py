@@ -7,15 +7,16 @@ The source is one batch of pictures, so every step is an epoch. The first is lef
 
 import argparse
 import json
-import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import tables
+import timing
+
 from siglip_jax.data.sources import open_source
 
-BATCH_SIZE, EPOCHS = 32, 4
+BATCH_SIZE, EPOCHS = 16, 4
 
 
 def write_pairs(folder):
@@ -40,11 +41,9 @@ def seconds_per_epoch(model, size, cached):
             "log_every": 1,
             "eval_limit": 1,
         }
-        flags = [f"--{key}={value}" for key, value in settings.items()]
-        command = [sys.executable, "-m", "siglip_jax", "train", "finetune_lit", *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        timing.siglip("train", "finetune_lit", **settings)
         rows = map(json.loads, Path(scratch, "run/metrics.jsonl").read_text().splitlines()[1:])
-        return statistics.median(BATCH_SIZE / row["pairs_per_second"] for row in rows)
+        return [BATCH_SIZE / row["pairs_per_second"] for row in rows]
 
 
 def main():
@@ -52,11 +51,15 @@ def main():
     parser.add_argument("--model", default="google/siglip-base-patch16-224")
     parser.add_argument("--sizes", type=int, nargs="+", default=[224, 384])
     args = parser.parse_args()
-    print("| Image size | Uncached, s | Cached, s | Speed-up |\n|---|---|---|---|")
+    tables.header("Image size", "Seconds an epoch, uncached", "Cached", "Speed-up")
+    goals = []
     for size in args.sizes:
         plain, cached = (seconds_per_epoch(args.model, size, cached) for cached in (False, True))
-        print(f"| {size} | {plain:.2f} | {cached:.2f} | {plain / cached:.2f}× |", flush=True)
+        gain = timing.speed_up(cached, plain)
+        tables.row(size, tables.spread(plain), tables.spread(cached), f"{gain:.2f}×")
+        goals.append((f"Speed-up at {size} px", gain, "≥", 3))
+    return tables.targets(*goals)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

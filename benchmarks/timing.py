@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
 
-PEER_PYTHON = ".venv-peers/bin/python"
+PEER_PYTHON = os.environ.get("PEER_PYTHON", ".venv-peers/bin/python")
 PAUSE = 0.3  # seconds, for another process's threads to stop spinning
 
 
@@ -56,3 +57,14 @@ def worker(*command):
 def serve(answer):
     for line in sys.stdin:
         print(json.dumps(answer(*json.loads(line))), flush=True)
+
+
+def use_huge_pages():
+    """For every process started from here on, peers too: the `siglip` command gives itself this."""
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
+
+def siglip(*arguments, **options):
+    """Runs the command, with `options` as flags."""
+    flags = [f"--{key}={value}" for key, value in options.items()]
+    return run_quietly(sys.executable, "-m", "siglip_jax", *arguments, *flags)

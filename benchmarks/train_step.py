@@ -1,90 +1,133 @@
-"""A whole fp32 training step of B/16 on the CPU, beside open_clip's.
+"""A whole training step of B/16 beside open_clip's: forward, backward, clipping and AdamW.
 
-    python benchmarks/train_step.py [--batch-size 16] [--peer-python .venv-peers/bin/python]
+    python benchmarks/train_step.py [--batch-size N] [--remat dots] [--unroll]
 
-Both run forward, backward, gradient clipping and AdamW on random inputs, one after the other, each
-in a process of its own. The first step is left out.
+A CPU runs 16 pairs in fp32. A GPU runs 256 in bf16, against `torch.compile`. Both libraries stay
+loaded, each in its own process, and take turns on random inputs after an untimed first turn. Our
+side needs only JAX, flax, optax and chex.
 """
 
 import argparse
-import itertools
-import json
+import functools
+import os
 import statistics
-import subprocess
 import sys
-import time
+
+import tables
+import timing
 
 
-def our_step(batch_size):
+def our_steps(args):
+    """A function that runs some steps, and facts about them."""
     import jax
     import numpy as np
 
+    from siglip_jax.models.presets import PRESETS
     from siglip_jax.sharding import training_mesh
-    from siglip_jax.train.allocator import keep_freed_memory
     from siglip_jax.train.batch import abstract_batch
-    from siglip_jax.train.config import TrainConfig
-    from siglip_jax.train.model_choice import model_config
+    from siglip_jax.train.config import ComputeConfig, OptimizerConfig, TrainConfig
     from siglip_jax.train.plan import Plan
     from siglip_jax.train.state import create_state, place
     from siglip_jax.train.step import jit_step
+    from siglip_jax.train.throughput import peak_flops, step_flops
 
-    keep_freed_memory()  # as `siglip train` does
-    config = TrainConfig(steps=100, batch_size=batch_size)
-    plan, rng = Plan(config, model_config(config), training_mesh()), np.random.default_rng(0)
+    on_cpu = jax.default_backend() == "cpu"
+    config = TrainConfig(
+        steps=100,
+        batch_size=args.batch_size or (16 if on_cpu else 256),
+        optimizer=OptimizerConfig("adamw"),
+        compute=ComputeConfig(remat=args.remat, unroll=args.unroll),
+    )
+    plan, rng = Plan(config, PRESETS["B/16"], training_mesh()), np.random.default_rng(0)
     batch = jax.tree.map(lambda x: place(rng.integers(1, 256, x.shape), x), abstract_batch(plan))
-    state, jitted = create_state(plan, {}), jit_step(plan)
+    state, step = create_state(plan, {}), jit_step(plan)
 
-    def step():
+    def run(steps):
         nonlocal state
-        state, _ = jax.block_until_ready(jitted(state, batch))
+        for _ in range(steps):
+            state, _ = step(state, batch)
+        jax.block_until_ready(state)
+        floor = step_flops(plan, batch) / peak_flops_once()
+        return {"on_cpu": on_cpu, "batch_size": config.batch_size, "floor": floor}
 
-    return step
+    peak_flops_once = functools.cache(functools.partial(peak_flops, plan))
+    return run
 
 
-def open_clip_step(batch_size):
+def open_clip_steps(args):
     import open_clip
     import torch
     from open_clip.loss import SigLipLoss
 
-    model, loss = open_clip.create_model("ViT-B-16-SigLIP").train(), SigLipLoss()
+    on_gpu = torch.cuda.is_available()
+    device, count = "cuda" if on_gpu else "cpu", args.batch_size
+    torch.backends.cudnn.benchmark = True
+    model, loss = open_clip.create_model("ViT-B-16-SigLIP", device=device).train(), SigLipLoss()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-    images, tokens = torch.randn(batch_size, 3, 224, 224), torch.randint(256, (batch_size, 64))
+    images = torch.randn(count, 3, 224, 224, device=device)
+    tokens = torch.randint(256, (count, 64), device=device)
 
-    def step():
-        optimizer.zero_grad()
-        loss(*model(images, tokens)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+    @torch.compile(disable=not (on_gpu or args.compile))
+    def forward():
+        with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
+            return loss(*model(images, tokens))
 
-    return step
+    def run(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            forward().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return {"on_cpu": not on_gpu}
+
+    return run
 
 
-STEPS = {"siglip_jax": our_step, "open_clip": open_clip_step}
+LIBRARIES = {"siglip_jax": our_steps, "open_clip": open_clip_steps}
+
+
+def compare(args):
+    command = __file__, *sys.argv[1:], "--serve"
+    with timing.worker(sys.executable, *command, "siglip_jax") as ours:
+        facts = ours(1)
+        size, steps = facts["batch_size"], 1 if facts["on_cpu"] else 10
+        peer = timing.worker(args.peer_python, *command, "open_clip", "--batch-size", size)
+        with peer as theirs:
+            if theirs(1)["on_cpu"] != facts["on_cpu"]:
+                sys.exit("only one of JAX and PyTorch sees the accelerator")
+            turns = [functools.partial(ask, steps) for ask in (ours, theirs)]
+            times = timing.times_in_turn(turns, args.repeats, timing.PAUSE)
+
+    tables.header(f"B/16, {size} pairs", "Seconds a step", "Pairs a second", "FLOP utilisation")
+    utilisation = 100 * facts["floor"] * steps / statistics.median(times[0])
+    for name, seconds, share in zip(LIBRARIES, times, (f"{utilisation:.0f}%", ""), strict=True):
+        rate = size * steps / statistics.median(seconds)
+        tables.row(name, tables.spread(seconds, 1 / steps), tables.figure(rate), share)
+    goals = [("Speed-up over open_clip", timing.speed_up(*times), "≥", 1.25)]
+    if not facts["on_cpu"]:
+        goals.append(("Model FLOP utilisation, %", utilisation, "≥", 45))
+    return tables.targets(*goals)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch-size", type=int, default=16)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--remat", default="none")
+    parser.add_argument("--unroll", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="torch.compile on a CPU too")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-python", default=".venv-peers/bin/python")
-    parser.add_argument("--library", choices=STEPS, help=argparse.SUPPRESS)
+    parser.add_argument("--peer-python", default=timing.PEER_PYTHON)
+    parser.add_argument("--serve", choices=LIBRARIES, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.library:
-        step, ends = STEPS[args.library](args.batch_size), []
-        for _ in range(args.repeats + 1):
-            step()
-            ends.append(time.perf_counter())
-        print(json.dumps([end - start for start, end in itertools.pairwise(ends)]))
-        return
-    print("| Library | Seconds a step, median (range) | Pairs a second |\n|---|---|---|")
-    for library, python in zip(STEPS, (sys.executable, args.peer_python), strict=True):
-        command = [python, __file__, *sys.argv[1:], "--library", library]
-        seconds = json.loads(subprocess.check_output(command).splitlines()[-1])
-        middle, spread = statistics.median(seconds), f"{min(seconds):.2f}–{max(seconds):.2f}"
-        print(
-            f"| {library} | {middle:.2f} ({spread}) | {args.batch_size / middle:.2f} |", flush=True
-        )
+    if args.serve:
+        return timing.serve(LIBRARIES[args.serve](args))
+    timing.use_huge_pages()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The peer shares the GPU.
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    return compare(args)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
