@@ -15,10 +15,8 @@ WORDS = {
     "bias": (
         "Balancing bias",
         ".2f",
-        "Pictures and captions score higher against each other in general, so the model's "
-        "probabilities have risen.",
-        "Pictures and captions score lower against each other in general, or captions repeat "
-        "more often.",
+        "A batch draws more probability than before: the model sees more false matches.",
+        "A batch draws less probability than before, or its captions repeat more often.",
     ),
     "match_score": (
         "Match score",

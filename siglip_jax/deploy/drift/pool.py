@@ -1,7 +1,7 @@
 """Both samples as one pool, dealt out again at random to see what chance alone does."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from siglip_jax.deploy.drift.sample import Sample
 
 # A caption with more pictures than both of these is a class, and no longer a single subject.
 SUBJECT_PICTURES, SUBJECT_SHARE = 10, 0.05
-DEALS_AT_ONCE = 256
+DEALS_AT_ONCE = 512
 
 
 class Pool:
@@ -47,20 +47,27 @@ class Pool:
             copies = np.tile(self.as_given, (min(DEALS_AT_ONCE, count - start), 1))
             yield rng.permuted(copies, axis=1)
 
-    def mean_gap(
-        self, values: np.ndarray, deals: int, rng: np.random.Generator
-    ) -> tuple[float, np.ndarray]:
-        """The distance between the sides' means of `values` [pairs, d]: as given, and by chance."""
+    def mean_gaps(
+        self, features: Sequence[np.ndarray], deals: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """For each of `features` [pairs, d], the distance between the two sides' means.
+
+        Returns [features, 1 + deals]: as given, and then by chance.
+        """
+        values, pairs = np.hstack(features), len(self.pairs)
         sums = np.zeros((len(self.sizes), values.shape[1]), np.float32)
         np.add.at(sums, self.unit, values - values.mean(axis=0))
+        starts = np.cumsum([0] + [feature.shape[1] for feature in features[:-1]])
+        squares = self.sizes**2.0
 
         def gaps_and_errors(is_new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            new_pairs = (is_new @ self.sizes)[:, None]
-            weights = np.where(is_new, 1 / new_pairs, -1 / (len(values) - new_pairs))
-            gaps = np.linalg.norm(weights.astype(np.float32) @ sums, axis=1)
-            return gaps, np.linalg.norm(weights * self.sizes, axis=1)
+            new, new_squares = (is_new @ np.column_stack([self.sizes, squares])).T
+            # The values are centred, so the reference's sum is minus the new side's.
+            lengths = np.sqrt(np.add.reduceat((is_new @ sums) ** 2, starts, axis=1)).T
+            variances = new_squares / new**2 + (squares.sum() - new_squares) / (pairs - new) ** 2
+            return lengths * (1 / new + 1 / (pairs - new)), np.sqrt(variances)
 
-        (gap,), (error,) = gaps_and_errors(self.as_given[None])
+        gaps, error = gaps_and_errors(self.as_given[None])
         # Where units differ in size, deals differ in their standard error: give all the same.
-        chance = [np.divide(*gaps_and_errors(block)) for block in self.deals(deals, rng)]
-        return float(gap), error * np.concatenate(chance)
+        chance = [error * np.divide(*gaps_and_errors(block)) for block in self.deals(deals, rng)]
+        return np.hstack([gaps, *chance])

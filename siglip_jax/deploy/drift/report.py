@@ -55,8 +55,9 @@ def write_report(
 
 
 def _map(reference: np.ndarray, new: np.ndarray, title: str) -> Chart:
-    """Even rows choose the plane and odd rows are drawn: in many dimensions, any rows would seem
-    to lie apart along the line between their own means."""
+    """Half the rows choose the plane and the others are drawn: in many dimensions, any rows would
+    seem to lie apart along the line between their own means."""
+    reference, new = map(np.random.default_rng(0).permutation, (reference, new))
     centre = reference[::2].mean(axis=0)
     across = new[::2].mean(axis=0) - centre
     across /= np.linalg.norm(across) or 1

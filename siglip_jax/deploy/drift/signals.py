@@ -25,8 +25,9 @@ BIAS_FLOOR = 0.25  # in logits
 SCORE_FLOOR = 0.25  # in standard deviations of the reference's scores
 RANK_FLOOR = 0.02  # as if one caption in 25 were shuffled
 SHIFT_FLOOR = 0.1  # in the reference's spreads
+ROUNDING = 1e-4
 
-DEALS_BEYOND = 10  # there are enough deals for this many to pass the limit
+DEALS_BEYOND = 5  # there are enough deals for this many to pass the limit
 BIAS_DEALS = 24  # These are costly, so a t distribution stands in for their tail.
 RIVALS = 2048  # the most captions that a picture's own is ranked among
 
@@ -63,13 +64,17 @@ def compare(
         pool.possible_deals > DEALS_BEYOND / each,
         f"too few pairs to tell drift from chance: their captions name {len(pool.sizes)} subjects",
     )
-    scores = scale * pool.pairs.cosines() + bias
+    scores, ranks = scale * pool.pairs.cosines() + bias, _match_ranks(pool.pairs, rng)
+    towers = [_in_spreads(pool, vectors) for vectors in (pool.pairs.images, pool.pairs.texts)]
+    score_gaps, rank_gaps, image_gaps, text_gaps = pool.mean_gaps(
+        [scores[:, None], ranks[:, None], *towers], math.ceil(DEALS_BEYOND / each), rng
+    )
     signals = {
         "bias": _bias(pool, scale, each, rng),
-        "match_score": _mean(pool, scores, SCORE_FLOOR * scores[~pool.is_new].std(), each, rng),
-        "match_rank": _mean(pool, _match_ranks(pool.pairs, rng), RANK_FLOOR, each, rng),
-        "image_shift": _shift(pool, pool.pairs.images, each, rng),
-        "text_shift": _shift(pool, pool.pairs.texts, each, rng),
+        "match_score": _mean(pool, scores, score_gaps, SCORE_FLOOR * scores[~pool.is_new].std()),
+        "match_rank": _mean(pool, ranks, rank_gaps, RANK_FLOOR),
+        "image_shift": _shift(image_gaps),
+        "text_shift": _shift(text_gaps),
     }
     measured = {name: signal for name, signal in signals.items() if signal}
     return Comparison(measured, common_batch_size(pool), level)
@@ -81,33 +86,31 @@ def _bias(pool: Pool, scale: float, level: float, rng: np.random.Generator) -> S
     if not all(len(side) for sides in biases for side in sides):
         return None
     change, *by_chance = (new.mean() - reference.mean() for reference, new in biases)
-    chance = stats.t(BIAS_DEALS, scale=max(1e-6, math.sqrt(np.square(by_chance).mean())))
+    chance = stats.t(BIAS_DEALS, scale=max(ROUNDING, math.sqrt(np.square(by_chance).mean())))
     limit = max(BIAS_FLOOR, float(chance.isf(level / 2)))
     return Signal(float(change), limit, float(2 * chance.sf(abs(change))), biases[0])
 
 
-def _mean(
-    pool: Pool, values: np.ndarray, floor: float, level: float, rng: np.random.Generator
-) -> Signal:
-    gap, chance = pool.mean_gap(values[:, None], math.ceil(DEALS_BEYOND / level), rng)
-    limit, p_value = _limit_and_p_value(gap, chance)
+def _mean(pool: Pool, values: np.ndarray, gaps: np.ndarray, floor: float) -> Signal:
     reference, new = values[~pool.is_new], values[pool.is_new]
-    change = math.copysign(gap, new.mean() - reference.mean())
-    return Signal(change, max(float(floor), limit), p_value, (reference, new))
+    change = math.copysign(gaps[0], new.mean() - reference.mean())
+    return Signal(change, *_limit_and_p_value(gaps, floor), (reference, new))
 
 
-def _shift(pool: Pool, vectors: np.ndarray, level: float, rng: np.random.Generator) -> Signal:
-    """How far the mean embedding has moved, in RMS distances of the reference from its mean."""
-    spread = max(0.01, math.sqrt(vectors[~pool.is_new].var(axis=0).sum()))
-    gap, chance = pool.mean_gap(vectors / spread, math.ceil(DEALS_BEYOND / level), rng)
-    limit, p_value = _limit_and_p_value(gap, chance)
+def _shift(gaps: np.ndarray) -> Signal:
     # Sampling noise lengthens the distance, at right angles to any true shift.
-    floor = math.sqrt(SHIFT_FLOOR**2 + np.square(chance).mean())
-    return Signal(gap, max(floor, limit), p_value)
+    floor = math.sqrt(SHIFT_FLOOR**2 + np.square(gaps[1:]).mean())
+    return Signal(float(gaps[0]), *_limit_and_p_value(gaps, floor))
 
 
-def _limit_and_p_value(gap: float, chance: np.ndarray) -> tuple[float, float]:
-    return float(np.sort(chance)[-DEALS_BEYOND]), float(np.mean(np.append(chance, gap) >= gap))
+def _limit_and_p_value(gaps: np.ndarray, floor: float) -> tuple[float, float]:
+    limit = max(floor, np.sort(gaps[1:])[-DEALS_BEYOND], ROUNDING)
+    return float(limit), float(np.mean(gaps >= gaps[0]))
+
+
+def _in_spreads(pool: Pool, vectors: np.ndarray) -> np.ndarray:
+    """A spread is the root mean square distance of the reference's vectors from their mean."""
+    return vectors / max(0.01, math.sqrt(vectors[~pool.is_new].var(axis=0).sum()))
 
 
 def _match_ranks(pairs: Sample, rng: np.random.Generator) -> np.ndarray:
