@@ -1,7 +1,8 @@
 """Contrastive losses in linear memory, on one device or a ring of them.
 
 Three ideas are kept apart. A *pair function* (`sigmoid`, `softmax`) turns logits and labels into
-losses and gradients; `tiling` applies one to a block of pairs; `ring` brings every block together.
+losses and gradients; `tiling` applies one to a block of pairs, through XLA or the kernel in
+`hopper`; `ring` brings every block together.
 """
 
 from siglip_jax.losses.bias import calibrate_bias, prior_bias

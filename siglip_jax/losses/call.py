@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from siglip_jax.losses.pairs import Pairs
+from siglip_jax.losses.pairs import Backend, Pairs
 from siglip_jax.losses.placement import AxisName, Placement, find_placement
 from siglip_jax.losses.rows import check_sides_agree, checked_rows, checked_scalar
 from siglip_jax.losses.sums import vary, varying_axes
-from siglip_jax.losses.tiling import default_tile_size
 
 
 class Options(TypedDict, total=False):
@@ -37,7 +36,13 @@ class Options(TypedDict, total=False):
 
 
 def checked_pairs(
-    image: ArrayLike, text: ArrayLike, scale: ArrayLike, bias: ArrayLike, **options: Unpack[Options]
+    image: ArrayLike,
+    text: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    backend: Backend = "xla",
+    /,
+    **options: Unpack[Options],
 ) -> tuple[Placement, Pairs]:
     """The batch as the caller holds it, and where it is."""
     if unknown := sorted(options.keys() - Options.__optional_keys__):
@@ -57,6 +62,7 @@ def checked_pairs(
     )
 
     given = jnp.promote_types(images.embeddings.dtype, texts.embeddings.dtype)
+    _check_backend(backend, given)
     wide = jnp.promote_types(given, jnp.float32)
     precision = options.get("precision")
     if precision is None and given == wide:
@@ -76,8 +82,27 @@ def checked_pairs(
         ring=placement.ring(),
         normalize=options.get("normalize", True),
         precision=precision,
-        tile_size=tile_size or default_tile_size(),
+        tile_shape=(tile_size, tile_size) if tile_size else _default_tile_shape(backend),
+        backend=backend,
+        gpu=backend == "hopper" or jax.default_backend() == "gpu",
     )
+
+
+def _check_backend(backend: Backend, dtype: jnp.dtype) -> None:
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be one of {', '.join(get_args(Backend))}, got {backend!r}")
+    if backend == "hopper":
+        from siglip_jax.losses.hopper.weights import check_supported  # loads Pallas
+
+        check_supported(dtype)
+
+
+def _default_tile_shape(backend: Backend) -> tuple[int, int]:
+    # A CPU wants the tile in its cache. An accelerator wants few, large products, and tall ones,
+    # since the texts' running sums are copied for every tile. The kernel stores no logits.
+    if backend == "hopper":
+        return 16_384, 4096
+    return (1024, 1024) if jax.default_backend() == "cpu" else (8192, 4096)
 
 
 @functools.partial(jax.jit, static_argnames=("function", "placement", "settings"))

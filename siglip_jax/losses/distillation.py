@@ -61,7 +61,7 @@ def distillation_loss(
     return run_on_devices(_mean_loss, placement, pairs)
 
 
-def _summed_loss(pairs: Pairs) -> tuple[Array, None, Gradients]:
+def _local_loss(pairs: Pairs) -> tuple[Array, None, Gradients | None]:
     teacher_scale, teacher_bias = pairs.shared
 
     def unit(rows: Rows) -> Array:
@@ -80,9 +80,9 @@ def _summed_loss(pairs: Pairs) -> tuple[Array, None, Gradients]:
         return divergence.sum(where=tile.valid), jnp.where(tile.valid, gradient, 0)
 
     ready = pairs.with_statistics(unit(pairs.images), unit(pairs.texts))
-    loss, gradients = sum_with_gradients(ready, pair_function)
+    loss, gradients = sum_with_gradients(ready, pair_function, pairs.image_count())
     return loss, None, gradients
 
 
 def _mean_loss(pairs: Pairs) -> Array:
-    return differentiable(_summed_loss, pairs)[0] / pairs.image_count()
+    return differentiable(_local_loss, pairs)[0]

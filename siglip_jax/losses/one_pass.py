@@ -1,5 +1,7 @@
 """A loss and all its gradients from the same pass: three matrix products, nothing recomputed."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from jax import Array
 from siglip_jax.losses.pairs import Pairs, Tile, per_norms
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sums import Sums
+from siglip_jax.losses.tiling import Split
 
 
 class Gradients(NamedTuple):
@@ -23,68 +26,120 @@ class Gradients(NamedTuple):
 
 
 def sum_with_gradients(
-    pairs: Pairs, pair_function: Callable[[Tile], tuple[Any, Array]]
-) -> tuple[Any, Gradients]:
+    pairs: Pairs, pair_function: Callable[[Tile], tuple[Any, Array]], divisor: Array | int = 1
+) -> tuple[Any, Gradients | None]:
     """One turn of the ring. `pair_function` gives what to total for a tile, and ∂loss/∂logits."""
     # Gradients underflow in fp16. bf16 has the range, and keeps the products on fast hardware.
     given = pairs.images.embeddings.dtype
     dtype = given if given == jnp.bfloat16 else pairs.dtype
+    factor = pairs.scale / divisor
 
-    def of_tile(tile: Tile) -> Sums:
+    def divided(tree: Any) -> Any:
+        return jax.tree.map(lambda total: total / divisor, tree)
+
+    def weigh(tile: Tile) -> tuple[Any, Array]:
         total, gradient = pair_function(tile)
         weights = per_norms(gradient, tile.images, tile.texts).astype(dtype)
-        # Transposed, since a CPU would otherwise transpose every tile of weights.
-        text_pull = pairs.product("di,ij->dj", tile.image_columns.astype(dtype), weights)
-        return Sums(
-            (total, gradient.sum()),
-            pairs.product("ij,jd->id", weights, tile.texts.zero_padded().astype(dtype)),
-            (text_pull, None if tile.texts.offsets is None else gradient.sum(0)),
-        )
+        return (total, None if pairs.value_only else gradient.sum()), weights
+
+    def of_rows(images: Rows) -> Callable[[Rows], Sums]:
+        weighed = _weigher(pairs, weigh, images)
+        left = images.zero_padded().astype(dtype)
+        # Transposed for a CPU, which would otherwise transpose every tile of weights.
+        subscripts, left = ("id,ij->dj", left) if pairs.gpu else ("di,ij->dj", left.T)
+
+        def against(texts: Rows) -> Sums:
+            total, weights = weighed(texts)
+            if pairs.value_only:
+                return Sums(total)
+            offsets = None if texts.offsets is None else _column_sums(pairs, weights, images, texts)
+            return Sums(
+                total,
+                pairs.product("ij,jd->id", weights, texts.zero_padded().astype(dtype)),
+                (pairs.product(subscripts, left, weights), offsets),
+            )
+
+        return against
 
     def through_norm(rows: Rows, pull: Array) -> tuple[Array, Array]:
-        """Also gives Σ_i x_i·pull_i = Σ_ij gradient_ij·cosine_ij, which is ∂t."""
-        rows, split = pairs.completed(rows), pairs.split(rows)
+        """Also gives x_i·pull_i = Σ_j gradient_ij·cosine_ij, which sums to ∂t."""
+        along = pairs.row_products(rows.zero_padded(), pull)
+        if pairs.normalize:  # Lengthening a vector changes nothing, so that component goes.
+            pull -= (along * rows.inverse_norms**2)[:, None] * rows.zero_padded()
+        return pull, along
 
-        def update_tile(i: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            pull, total = carry
-            tile, window = split.take(rows, i), split.window(pull, i)
-            along = pairs.row_products(tile.zero_padded(), window)
-            if pairs.normalize:  # Lengthening a vector changes nothing, so that component goes.
-                window -= (along * tile.inverse_norms**2)[:, None] * tile.zero_padded()
-            return split.put(pull, window, i), total + along.sum()
+    def settle(images: Rows, pull: Array) -> tuple[Array, Array]:
+        pull, along = through_norm(images, pull)
+        # With no other shard to come, a GPU's strip is final, and needs no fp32 copy.
+        final = pairs.gpu and pairs.ring.size == 1
+        return (factor * pull).astype(dtype if final else pairs.dtype), along
 
-        return split.loop(update_tile, (pull, jnp.zeros_like(pairs.scale)))
+    def text_gradients(pull: Array) -> Array:
+        texts = pairs.completed(pairs.texts)
+        # A GPU fuses this into the cast of the result; a CPU would make whole copies.
+        split = Split.of(texts.length, texts.length if pairs.gpu else pairs.tile_shape[1])
 
-    (total, bias), image_pull, (text_pull, offsets) = pairs.sum(of_tile)
-    images, scale = through_norm(pairs.images, image_pull)
-    texts, _ = through_norm(pairs.texts, text_pull)
-    return total, Gradients(pairs.scale * images, pairs.scale * texts, scale, bias, offsets)
+        def update_tile(j: Any, pull: Array) -> Array:
+            return split.put(pull, through_norm(split.take(texts, j), split.window(pull, j))[0], j)
+
+        return factor * split.loop(update_tile, pull)
+
+    if pairs.value_only:
+        return divided(pairs.sum_rows(of_rows).total[0]), None
+    (total, bias), (images, along), (text_pull, offsets) = pairs.sum_rows(of_rows, settle)
+    scalars = divided((along.sum(), bias, offsets))
+    return divided(total), Gradients(images, text_gradients(text_pull), *scalars)
+
+
+def _weigher(
+    pairs: Pairs, weigh: Callable[[Tile], tuple[Any, Array]], images: Rows
+) -> Callable[[Rows], tuple[Any, Any]]:
+    """`weigh` of the tile of `images` against any texts. The back ends differ only in this."""
+    if pairs.backend == "hopper":
+        from siglip_jax.losses.hopper.weights import fused  # loads Pallas
+
+        return functools.partial(fused, pairs, weigh, images)
+    tile = pairs.tiles(images)
+    return lambda texts: weigh(tile(texts))
+
+
+def _column_sums(pairs: Pairs, weights: Array, images: Rows, texts: Rows) -> Array:
+    """Σ_i gradient_ij. It comes from the weights, which are all that leaves a kernel."""
+    if not pairs.normalize:
+        return weights.sum(0, pairs.dtype)
+    return (weights * (1 / images.inverse_norms)[:, None]).sum(0) / texts.inverse_norms
 
 
 def differentiable(
-    function: Callable[[Pairs], tuple[Array, Any, Gradients]], pairs: Pairs
+    function: Callable[[Pairs], tuple[Array, Any, Gradients | None]], pairs: Pairs
 ) -> tuple[Array, Any]:
     """(loss, extras) summed over devices, from a `function` that also gives the loss's gradients.
 
-    JAX removes the products that a caller does not use: one is left when nothing is
-    differentiated. The extras count as constants.
+    Products that a caller does not use are removed: one is left when nothing is differentiated.
+    The extras count as constants.
     """
+
+    # Behind a rule of its own, the pass is safe from `grad`, which would lift the invariant parts
+    # out of its loops and store them: a copy of the texts, and constants as large as a tile.
+    sealed = jax.custom_jvp(lambda pairs: function(pairs))
+    sealed.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
 
     @jax.custom_jvp
     def local(pairs: Pairs) -> tuple[Array, Any]:
-        return function(pairs)[:2]
+        return function(dataclasses.replace(pairs, value_only=True))[:2]
 
     @local.defjvp
     def local_jvp(primals: tuple[Pairs], tangents: tuple[Pairs]) -> tuple[Any, Any]:
-        loss, extras, gradients = function(*primals)
+        loss, extras, gradients = sealed(*primals)
         (moves,) = tangents
         images, texts = moves.images, moves.texts
         along = Gradients(
             images.embeddings, texts.embeddings, moves.scale, moves.bias, texts.offsets
         )
-        # Transposed, this scales the fp32 gradients by the cotangent (an fp16 loss scale, say)
+        # Transposed, this scales the gradients by the cotangent (an fp16 loss scale, say) in fp32,
         # before they are cast to the inputs' type.
-        terms = jax.tree.map(lambda g, move: (g * move.astype(g.dtype)).sum(), gradients, along)
+        wide = jax.tree.map(lambda leaf: leaf.astype(loss.dtype), (gradients, along))
+        terms = jax.tree.map(lambda gradient, move: (gradient * move).sum(), *wide)
         change = sum(jax.tree.leaves(terms))
         return (loss, extras), (change, jax.tree.map(jnp.zeros_like, extras))
 

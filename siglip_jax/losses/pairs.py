@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from jax import Array, lax
 from siglip_jax.losses.ring import Ring
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sums import Sums, vary, varying_axes
-from siglip_jax.losses.tiling import Split, Tiling
+from siglip_jax.losses.tiling import GpuTiling, Settle, TileFunction, Tiling
+
+Backend = Literal["xla", "hopper"]
 
 
 class Tile(NamedTuple):
@@ -24,7 +26,6 @@ class Tile(NamedTuple):
     valid: Array | bool  # [a, b]
     images: Rows
     texts: Rows
-    image_columns: Array  # [d, a]: the images' embeddings, transposed
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +39,11 @@ class Pairs:
     ring: Ring = dataclasses.field(metadata={"static": True})
     normalize: bool = dataclasses.field(metadata={"static": True})
     precision: Any = dataclasses.field(metadata={"static": True})
-    tile_size: int = dataclasses.field(metadata={"static": True})
+    tile_shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    backend: Backend = dataclasses.field(metadata={"static": True})
+    gpu: bool = dataclasses.field(metadata={"static": True})  # lay the sums out for one
+    # No gradient will be used. JAX sees that for itself, but cannot prune a kernel.
+    value_only: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -50,7 +55,7 @@ class Pairs:
         return jnp.maximum(self.ring.sum(self.images.valid_count()), 1)
 
     def global_index(self, rows: Rows) -> Array:
-        return self.ring.index() * rows.length + jnp.arange(rows.length)
+        return self.ring.index() * rows.length + jnp.arange(rows.length, dtype=jnp.int32)
 
     def with_statistics(self, images: Any, texts: Any, **changes: Any) -> "Pairs":
         return dataclasses.replace(
@@ -61,9 +66,9 @@ class Pairs:
         )
 
     def completed(self, rows: Rows) -> Rows:
-        """`rows` with ids (by default their global index) and, if normalising, inverse norms."""
-        if rows.ids is None:
-            rows = rows._replace(ids=self.global_index(rows)[:, None, None])
+        """`rows` with inverse norms, if normalising, and ids as a vector per column and word."""
+        ids = self.global_index(rows)[:, None, None] if rows.ids is None else rows.ids
+        rows = rows._replace(ids=[jnp.unstack(words, axis=1) for words in jnp.unstack(ids, axis=1)])
         if self.normalize:
             rows = rows._replace(inverse_norms=self.inverse_norms(rows.zero_padded()))
         return rows
@@ -84,41 +89,41 @@ class Pairs:
     def tiles(self, images: Rows) -> Callable[[Rows], Tile]:
         """The tile of `images` against any texts."""
         embeddings = images.zero_padded()
-        columns = embeddings.T
+        # The inputs are multiplied as given: rounding unit vectors to bf16 costs accuracy.
+        return lambda texts: self.tile(
+            self.product("id,jd->ij", embeddings, texts.zero_padded()), images, texts
+        )
 
-        def tile(texts: Rows) -> Tile:
-            # The inputs are multiplied as given: rounding unit vectors to bf16 costs accuracy.
-            products = self.product("id,jd->ij", embeddings, texts.zero_padded())
-            logits = self.scale * per_norms(products, images, texts) + self.bias
-            valid: Array | bool = True
-            for rows, axis in ((images, 1), (texts, 0)):
-                if rows.offsets is not None:
-                    logits += jnp.expand_dims(rows.offsets, axis)
-                if rows.valid is not None:
-                    valid &= jnp.expand_dims(rows.valid, axis)
-            match = _matches(images.ids, texts.ids) & valid
-            return Tile(logits, match, valid, images, texts, columns)
-
-        return tile
+    def tile(self, products: Array, images: Rows, texts: Rows) -> Tile:
+        logits = self.scale * per_norms(products, images, texts) + self.bias
+        valid: Array | bool = True
+        for rows, axis in ((images, 1), (texts, 0)):
+            if rows.offsets is not None:
+                logits += jnp.expand_dims(rows.offsets, axis)
+            if rows.valid is not None:
+                valid &= jnp.expand_dims(rows.valid, axis)
+        return Tile(logits, _matches(images.ids, texts.ids) & valid, valid, images, texts)
 
     def sum(self, function: Callable[[Tile], Sums]) -> Sums:
         """Sums a function of tiles over all pairs, in one turn of the ring (see `Ring.turn`)."""
-        images, texts = self.completed(self.images), self.completed(self.texts)
 
         def of_rows(images: Rows) -> Callable[[Rows], Sums]:
             tile = self.tiles(images)
             return lambda texts: function(tile(texts))
 
-        tiling = Tiling(of_rows, self.split(images), self.split(texts))
-        if self.ring.size == tiling.down.tiles == tiling.across.tiles == 1:  # nothing to add up
-            sums = of_rows(images)(texts)
-            return sums._replace(per_text=jax.tree.map(jnp.transpose, sums.per_text))
-        texts, zeros = vary((texts, tiling.zeros(images, texts)), varying_axes(self))
-        add_shard = functools.partial(tiling.add_block, images)
-        return tiling.finish(self.ring.turn(add_shard, texts, zeros))
+        return self.sum_rows(of_rows)
 
-    def split(self, rows: Rows) -> Split:
-        return Split.of(rows.length, self.tile_size)
+    def sum_rows(self, of_rows: TileFunction, settle: Settle = lambda _, sums: sums) -> Sums:
+        """As `sum`, for a function that makes its own tiles."""
+        images, texts = self.completed(self.images), self.completed(self.texts)
+        height, width = self.tile_shape
+        if self.ring.size == 1 and images.length <= height and texts.length <= width:
+            total, per_image, per_text = of_rows(images)(texts)  # nothing to add up
+            return Sums(total, settle(images, per_image), jax.tree.map(jnp.transpose, per_text))
+        kind = GpuTiling if self.gpu else Tiling
+        tiling = kind(of_rows, settle, images, texts, self.tile_shape)
+        texts, zeros = vary((texts, tiling.zeros()), varying_axes(self))
+        return tiling.finish(self.ring.turn(tiling.add_block, texts, zeros))
 
 
 def per_norms(values: Array, images: Rows, texts: Rows) -> Array:
@@ -128,12 +133,7 @@ def per_norms(values: Array, images: Rows, texts: Rows) -> Array:
     return values * images.inverse_norms[:, None] * texts.inverse_norms[None, :]
 
 
-def _matches(image_ids: Array, text_ids: Array) -> Array:
+def _matches(image_ids: list[Any], text_ids: list[Any]) -> Array:
     """[a, b]: the ids agree, in all their words, in some column."""
-    _, columns, words = image_ids.shape
-
-    def agree(k: int) -> Array:
-        equal = (image_ids[:, k, w, None] == text_ids[None, :, k, w] for w in range(words))
-        return functools.reduce(operator.and_, equal)
-
-    return functools.reduce(operator.or_, map(agree, range(columns)))
+    equal = jax.tree.map(lambda ours, theirs: ours[:, None] == theirs[None, :], image_ids, text_ids)
+    return functools.reduce(operator.or_, (functools.reduce(operator.and_, k) for k in equal))

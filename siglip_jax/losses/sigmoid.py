@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.negatives import Negatives, check_negatives, thinned, with_thresholds
 from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
-from siglip_jax.losses.pairs import Pairs, Tile
+from siglip_jax.losses.pairs import Backend, Pairs, Tile
 
 
 class GradientSums(NamedTuple):
@@ -33,6 +33,7 @@ def sigmoid_loss(
     negatives: Negatives = "all",
     keep: int | None = None,
     key: Array | None = None,
+    backend: Backend = "xla",
     **options: Unpack[Options],
 ) -> Any:
     """The sigmoid loss of Zhai et al., 2023 (arXiv:2303.15343), in linear memory.
@@ -53,6 +54,7 @@ def sigmoid_loss(
         focal_gamma: weigh each pair by its probability of the wrong answer, to this power.
         negatives, keep: of each image's negatives, use only the `keep` "hardest" (highest logit)
             or "easiest", or `keep` chosen at "random" with the PRNG `key`. Ties are all kept.
+        backend: "xla", or "hopper": a fused kernel for bf16 embeddings on an H100 or H200.
         axis_name: inside a `shard_map`, the axis or axes over which the rows are sharded. With
             `mesh`, which of its axes to use.
         mesh: for global arrays, the mesh over which to spread the rows.
@@ -71,7 +73,9 @@ def sigmoid_loss(
     if focal_gamma < 0:
         raise ValueError(f"focal_gamma must not be negative, got {focal_gamma}")
     check_negatives(negatives, keep, key is not None)
-    placement, pairs = checked_pairs(image, text, scale, bias, **options)
+    if backend == "hopper" and negatives != "all":
+        raise ValueError(f"backend='hopper' uses all negatives; {negatives!r} needs backend='xla'")
+    placement, pairs = checked_pairs(image, text, scale, bias, backend, **options)
     if key is not None:
         pairs = dataclasses.replace(pairs, shared=jax.random.bits(key, (2,), jnp.uint32))
     loss, sums = run_on_devices(_mean_loss, placement, pairs, (float(focal_gamma), negatives, keep))
@@ -103,9 +107,9 @@ def _mean_loss(
 ) -> tuple[Array, GradientSums]:
     pair_function = functools.partial(_pair_function, gamma=gamma, negatives=negatives)
 
-    def summed(pairs: Pairs) -> tuple[Array, GradientSums, Gradients]:
+    def mean(pairs: Pairs) -> tuple[Array, GradientSums, Gradients | None]:
         pairs = pairs if keep is None else with_thresholds(pairs, negatives, keep)
-        (loss, sums), gradients = sum_with_gradients(pairs, pair_function)
+        (loss, sums), gradients = sum_with_gradients(pairs, pair_function, pairs.image_count())
         return loss, sums, gradients
 
-    return jax.tree.map(lambda total: total / pairs.image_count(), differentiable(summed, pairs))
+    return differentiable(mean, pairs)

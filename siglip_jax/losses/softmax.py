@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
-from siglip_jax.losses.pairs import Pairs, Tile
+from siglip_jax.losses.pairs import Backend, Pairs, Tile
 from siglip_jax.losses.sums import ExpSum, Sums
 
 Direction = Literal["both", "image_to_text", "text_to_image"]
@@ -24,6 +24,7 @@ def softmax_loss(
     *,
     focal_gamma: float = 0.0,
     direction: Direction = "both",
+    backend: Backend = "xla",
     **options: Unpack[Options],
 ) -> Array:
     """The contrastive loss of Radford et al., 2021 (arXiv:2103.00020), in linear memory.
@@ -42,13 +43,15 @@ def softmax_loss(
         scale: t = 1/τ.
         focal_gamma: γ, a Python number. 0 gives plain cross-entropy.
         direction: keep both means, or only one.
+        backend: as for `sigmoid_loss`. It computes the gradients; the value is always XLA's.
         **options: as for `sigmoid_loss`.
 
     Returns:
         The global loss, an fp32 scalar.
     """
     settings = checked_settings(focal_gamma, direction)
-    return run_on_devices(_mean_loss, *checked_pairs(image, text, scale, 0.0, **options), settings)
+    placement, pairs = checked_pairs(image, text, scale, 0.0, backend, **options)
+    return run_on_devices(_mean_loss, placement, pairs, settings)
 
 
 def checked_settings(gamma: float, direction: Direction) -> tuple[float, tuple[float, float]]:
@@ -125,7 +128,7 @@ def _pair_function(tile: Tile, gamma: float) -> tuple[None, Array]:
 
 def _local_loss(
     pairs: Pairs, gamma: float, shares: tuple[float, float]
-) -> tuple[Array, None, Gradients]:
+) -> tuple[Array, None, Gradients | None]:
     queries, terms = [], []
     for share, statistics in zip(shares, pairs.sum(_row_statistics)[1:], strict=True):
         partition, matches, matched_logits = statistics
@@ -139,12 +142,15 @@ def _local_loss(
         # The mean logit stands for a row's matches only if there is one, or the loss is linear.
         match_terms = functools.partial(_match_terms, gamma=gamma)
         terms = list(pairs.with_statistics(*queries).sum(match_terms)[1:])
+    loss = terms[0][0].sum() + terms[1][0].sum()
+    if pairs.value_only:
+        return loss, None, None
     queries = [
         query._replace(slope=slope) for query, (_, slope) in zip(queries, terms, strict=True)
     ]
     pair_function = functools.partial(_pair_function, gamma=gamma)
     _, gradients = sum_with_gradients(pairs.with_statistics(*queries), pair_function)
-    return terms[0][0].sum() + terms[1][0].sum(), None, gradients
+    return loss, None, gradients
 
 
 def _mean_loss(pairs: Pairs, gamma: float, shares: tuple[float, float]) -> Array:

@@ -47,9 +47,11 @@ class RingTest(chex.TestCase):
         assert_close(self.variant(jax.value_and_grad(loss, ALL))(*ARGUMENTS), EXPECTED)
 
 
-@pytest.mark.parametrize("devices", [3, 8])
-def test_every_function_with_ids_and_masks(devices):
-    image, text = batch(24, 48, d=3)
+@pytest.mark.parametrize(
+    ("devices", "backend"), [(3, "xla"), (8, "xla"), (2, "hopper")], indirect=["backend"]
+)
+def test_every_function_with_ids_and_masks(devices, backend):
+    image, text = backend.cast(*batch(24, 48, d=3))
     options = {
         "image_ids": np.arange(24) % 20,
         "text_ids": np.arange(48) // 2 + 1,
@@ -57,18 +59,20 @@ def test_every_function_with_ids_and_masks(devices):
         "text_mask": np.arange(48) % 7 > 0,
     }
     on_ring = {**options, "mesh": make_mesh(data=devices), "tile_size": 4}
-    for plain, settings, functions in [
-        (reference.sigmoid, {"bias": -2.0}, (losses.sigmoid_loss, losses.dense_sigmoid_loss)),
-        (reference.softmax, {}, (losses.softmax_loss,)),
-        (reference.softmax, {"focal_gamma": 2}, (losses.softmax_loss, losses.dense_softmax_loss)),
+    for plain, settings, tiled, dense in [
+        (reference.sigmoid, {"bias": -2.0}, losses.sigmoid_loss, [losses.dense_sigmoid_loss]),
+        (reference.softmax, {}, losses.softmax_loss, []),
+        (reference.softmax, {"focal_gamma": 2}, losses.softmax_loss, [losses.dense_softmax_loss]),
     ]:
         plain = functools.partial(plain, **settings, **options)
         expected = plain(image, text, 4.0), reference.finite_differences(plain, image, text, 4.0)
-        for function in functions:
-            loss = functools.partial(function, **settings, **on_ring)
-            assert_close(jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(image, text, 4.0), expected)
-    bias = losses.calibrate_bias(image, text, 4.0, **on_ring)
-    assert_close(bias, losses.calibrate_bias(image, text, 4.0, **options))
+        tiled = functools.partial(tiled, backend=backend.name)
+        for function in [tiled, *dense] if backend.name == "xla" else [tiled]:
+            loss = jax.value_and_grad(functools.partial(function, **settings, **on_ring), (0, 1, 2))
+            backend.assert_close(jax.jit(loss)(image, text, 4.0), expected)
+    if backend.name == "xla":
+        bias = losses.calibrate_bias(image, text, 4.0, **on_ring)
+        assert_close(bias, losses.calibrate_bias(image, text, 4.0, **options))
 
 
 def gathered_loss(image, text, scale, bias, axis_name):
@@ -180,7 +184,15 @@ def test_an_undivided_batch_is_an_error():
         sigmoid_loss(*batch(10), 1.0, 0.0, mesh=make_mesh(data=4))
 
 
-def test_importing_the_losses_loads_no_training_libraries():
+def test_importing_the_losses_loads_no_training_libraries_or_pallas():
     program = "import sys, siglip_jax.losses; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"flax", "optax", "grain", "orbax", "PIL", "tokenizers"} & set(modules)
+    assert not {
+        "flax",
+        "optax",
+        "grain",
+        "orbax",
+        "PIL",
+        "tokenizers",
+        "jax.experimental.pallas",
+    } & set(modules)

@@ -48,21 +48,37 @@ class ExtremesTest(chex.TestCase):
         assert_close(gradients[3], 512 / 2 - 1)
         chex.assert_tree_all_finite(gradients)
 
-    @chex.variants(with_jit=True, without_jit=True)
-    def test_confident_batch(self):
-        arguments = (*batch(256, d=512, noise=0.3), 117.3, -40.0)
-        value, gradients = self.variant(value_and_gradients)(*arguments)
-        assert value < 1e-6
-        # A logit near 100 is only known to 1e-5 in fp32, and the loss is its exponential.
-        assert_close(value, reference.sigmoid(*arguments), 1e-4)
-        assert_close(gradients, reference.sigmoid_gradients(*arguments), 1e-4)
+
+def test_confident_batch(backend):
+    arguments = (*backend.cast(*batch(256, d=512, noise=0.3)), 117.3, -40.0)
+    result = value_and_gradients(*arguments, backend=backend.name)
+    assert result[0] < 1e-6
+    # A logit near 100 is only known to 1e-5 in fp32, and the loss is its exponential.
+    expected = reference.sigmoid(*arguments), reference.sigmoid_gradients(*arguments)
+    backend.assert_close(result, expected, 1e-4)
+
+
+@pytest.mark.parametrize("scale", [200.0, -200.0])
+def test_extreme_logits_beside_a_zero_embedding(scale, backend):
+    image, text = backend.cast([[1, 0], [-1, 0], [3, 4], [0, 0]], [[1, 0], [-1, 0], [1, 0], [0, 1]])
+    value, gradients = value_and_gradients(image, text, scale, 0.0, backend=backend.name)
+    plain = functools.partial(reference.sigmoid, image, text)
+    expected = plain(scale, 0.0), finite_differences(plain, scale, 0.0)
+    backend.assert_close((value, gradients[2:]), expected)
+    chex.assert_tree_all_finite(gradients)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_non_finite_input_shows_in_the_result(poison):
+def test_non_finite_input_shows_in_the_result(poison, backend):
+    image, text = backend.cast(*batch(6))
+    image[1, 3] = poison
+    assert np.isnan(losses.sigmoid_loss(image, text, 10.0, -3.0, backend=backend.name))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_non_finite_input_shows_in_the_row_statistics(poison):
     image, text = batch(6)
     image[1, 3] = poison
-    assert np.isnan(losses.sigmoid_loss(image, text, 10.0, -3.0))
     assert np.isnan(losses.softmax_loss(image, text, 10.0))
     assert np.isnan(losses.softmax_loss(image, text, 10.0, focal_gamma=2))
     assert np.isnan(losses.calibrate_bias(image, text, 10.0))
@@ -71,15 +87,15 @@ def test_non_finite_input_shows_in_the_result(poison):
 @pytest.mark.parametrize(
     "loss", [functools.partial(losses.sigmoid_loss, bias=-3.0), losses.softmax_loss]
 )
-def test_padding_may_hold_anything(loss):
-    image, text = batch(10)
+def test_padding_may_hold_anything(loss, backend):
+    image, text = backend.cast(*batch(10))
     mask = np.arange(10) > 4  # one tile is all padding
-    differentiated = jax.value_and_grad(loss, (0, 1, 2))
+    differentiated = jax.value_and_grad(functools.partial(loss, backend=backend.name), (0, 1, 2))
     expected, (*expected_rows, expected_scale) = differentiated(image[mask], text[mask], 5.0)
     image[~mask], text[~mask] = np.nan, np.inf
     value, (*rows, scale) = differentiated(image, text, 5.0, mask=mask, tile_size=4)
-    assert_close(
-        [value, scale, *(r[mask] for r in rows)], [expected, expected_scale, *expected_rows]
+    backend.assert_close(
+        (value, [scale, *(r[mask] for r in rows)]), (expected, [expected_scale, *expected_rows])
     )
     assert not any(r[~mask].any() for r in rows)
 
@@ -96,21 +112,22 @@ def test_fp16_gradients_survive_until_the_loss_scale():
     assert_close(gradient, 2.0**24 * unscaled, 1e-3)
 
 
-def test_bf16_inputs_are_not_rounded_again():
+def test_bf16_inputs_are_not_rounded_again(backend):
     image, text = (jnp.asarray(side, jnp.bfloat16) for side in batch(128, d=256, noise=8.0))
-    value, gradients = value_and_gradients(image, text, 117.3, -12.9)
+    value, gradients = value_and_gradients(image, text, 117.3, -12.9, backend=backend.name)
     assert_close(value, reference.sigmoid(image, text, 117.3, -12.9))
     assert gradients[0].dtype == jnp.bfloat16
     assert_close(gradients, reference.sigmoid_gradients(image, text, 117.3, -12.9), 3e-3)
 
 
-def test_64_bit_ids_keep_their_high_bits():
-    image, text = batch(4)
+def test_64_bit_ids_keep_their_high_bits(backend):
+    image, text = backend.cast(*batch(4))
     ids = 5 + (np.arange(4, dtype=np.int64) << 32)
     expected = reference.sigmoid(image, text, 5.0, -1.0)
 
     def loss(ids):
-        return losses.sigmoid_loss(image, text, 5.0, -1.0, image_ids=ids, text_ids=ids)
+        options = {"image_ids": ids, "text_ids": ids, "backend": backend.name}
+        return losses.sigmoid_loss(image, text, 5.0, -1.0, **options)
 
     assert_close(loss(ids), expected)
     assert_close(jax.jit(loss)(losses.wide_ids(ids)), expected)
@@ -123,10 +140,11 @@ def test_ids_of_different_widths_match_by_value():
     assert_close(losses.sigmoid_loss(image, text, 5.0, -1.0, **ids), expected)
 
 
-@pytest.mark.parametrize("loss", [losses.softmax_loss, losses.dense_softmax_loss])
-def test_focal_gradient_is_finite_at_certainty(loss):
-    gradients = jax.grad(loss, (0, 1, 2))(jnp.eye(4), jnp.eye(4), 200.0, focal_gamma=0.5)
-    chex.assert_tree_all_finite(gradients)
+def test_focal_gradient_is_finite_at_certainty(backend):
+    rows = jnp.eye(4, dtype=backend.dtype)
+    tiled = functools.partial(losses.softmax_loss, backend=backend.name)
+    for loss in (tiled, losses.dense_softmax_loss) if backend.name == "xla" else (tiled,):
+        chex.assert_tree_all_finite(jax.grad(loss, (0, 1, 2))(rows, rows, 200.0, focal_gamma=0.5))
 
 
 @pytest.mark.parametrize(("precision", "highest"), [(None, 3), ("default", 0)])

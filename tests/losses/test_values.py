@@ -74,6 +74,25 @@ def test_any_sizes_and_any_tile(n, m, tile):
     assert_close(value, reference.sigmoid(image, text, 5.0, -2.0, **ids))
 
 
+@pytest.mark.parametrize("pairing", ["unnormalised", "ids_and_masks"])
+def test_gradient_sums_and_a_scaled_loss(pairing, backend):
+    n, m, options = PAIRINGS[pairing]
+    arguments = (*backend.cast(*batch(n, m, d=5)), 3.0, -1.5)
+
+    def scaled(*arguments):
+        loss, sums = losses.sigmoid_loss(
+            *arguments, return_gradient_sums=True, backend=backend.name, tile_size=8, **options
+        )
+        return 0.3 * loss, sums
+
+    (value, sums), gradients = jax.jit(jax.value_and_grad(scaled, range(4), True))(*arguments)
+    plain = functools.partial(reference.sigmoid, **options)
+    *slopes, positive, negative = finite_differences(plain, *arguments, 0.0, 0.0)
+    expected = 0.3 * plain(*arguments), [0.3 * slope for slope in slopes]
+    backend.assert_close((value, gradients), expected)
+    assert_close(sums, (positive, negative))
+
+
 def test_default_tiles_on_a_batch_that_they_do_not_divide():
     arguments = (*batch(2500, noise=1.0), 10.0, -10.0)
     value, gradients = jax.value_and_grad(losses.sigmoid_loss, (0, 1, 2, 3))(*arguments)

@@ -25,11 +25,24 @@ def on(devices):
     return {"mesh": make_mesh(data=devices) if devices > 1 else None, "tile_size": 4}
 
 
+@pytest.mark.parametrize(("devices", "gamma"), [(1, 2.0), (3, 0.5)])
+def test_focal_weights_and_offsets(devices, gamma, backend):
+    arguments = (*backend.cast(*ARGUMENTS[:2]), *ARGUMENTS[2:])
+    options = {"focal_gamma": gamma, **OPTIONS}
+
+    def loss(*arguments):
+        where = {"backend": backend.name, **on(devices)}
+        return losses.sigmoid_loss(*arguments[:4], bias_offsets=arguments[4], **options, **where)
+
+    plain = functools.partial(reference.sigmoid_variant, **options)
+    expected = plain(*arguments), finite_differences(plain, *arguments)
+    backend.assert_close(jax.jit(jax.value_and_grad(loss, range(5)))(*arguments), expected)
+
+
 @pytest.mark.parametrize("devices", [1, 3])
 @pytest.mark.parametrize(
     "settings",
     [
-        {"focal_gamma": 2.0},
         {"negatives": "hardest", "keep": 5, "focal_gamma": 0.5},
         {"negatives": "easiest", "keep": 3},
         {"negatives": "hardest", "keep": 1000},

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA Hopper GPUs. Importing its modules loads Pallas."""

@@ -1,0 +1,107 @@
+"""From a tile's rows to its totals and weights, with the pair function inside the first product."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from siglip_jax.losses.hopper.epilogue import replay
+from siglip_jax.losses.hopper.kernel import DEPTH, PATCH, PIECE, fused_product
+from siglip_jax.losses.pairs import Pairs, Tile
+from siglip_jax.losses.rows import Rows
+from siglip_jax.losses.sums import vary, varying_axes
+
+
+def multiprocessors() -> int:
+    """Of this process's GPU, which must be a Hopper."""
+    device = jax.local_devices()[0]
+    if getattr(device, "compute_capability", None) != "9.0":
+        raise ValueError(
+            f"backend='hopper' needs an NVIDIA H100 or H200, but JAX runs on {device.device_kind}"
+        )
+    return device.core_count
+
+
+def check_supported(dtype: jnp.dtype) -> None:
+    if dtype != jnp.bfloat16:
+        raise ValueError(f"backend='hopper' needs bfloat16 images and texts, got {dtype}")
+    multiprocessors()
+
+
+def fused(
+    pairs: Pairs, function: Callable[[Tile], tuple[Any, Array]], images: Rows, texts: Rows
+) -> tuple[Any, Array | None]:
+    """`function` of the tile: its sums, and unless only values are wanted, its bf16 [a, b].
+
+    It must work pair by pair, and may not read the embeddings.
+    """
+    a, b, store = images.length, texts.length, not pairs.value_only
+    sides = [_whole_patches(rows) for rows in (images, texts)]
+    vectors = [jax.tree.leaves(side) for side in sides]
+
+    def of_piece(products: Array, images: Rows, texts: Rows, scale: Array, bias: Array) -> Any:
+        bare = dataclasses.replace(pairs, scale=scale, bias=bias)
+        total, weights = function(bare.tile(products, images, texts))
+        return total, weights if store else None
+
+    like = jax.ShapeDtypeStruct
+    program, (totals, _) = jax.make_jaxpr(of_piece, return_shape=True)(
+        like((PIECE, PIECE), jnp.float32),
+        *jax.tree.map(lambda vector: like((PIECE,), vector.dtype), sides),
+        *[like((), jnp.float32)] * 2,
+    )
+    structure = jax.tree.structure(totals)
+
+    def epilogue(products: Array, rows: list[Array], columns: list[Array], scalars: Any) -> Any:
+        originals = vectors[0] + vectors[1]
+        unpacked = [
+            _unpack(x, like.dtype) for x, like in zip(rows + columns, originals, strict=True)
+        ]
+        results = replay(program, [products, *unpacked, *scalars])
+        return results[: structure.num_leaves], results[-1] if store else None
+
+    @jax.custom_jvp
+    def kernel(*operands: Array) -> tuple[Array, Array | None]:
+        return fused_product(
+            epilogue,
+            *operands,
+            totals=structure.num_leaves,
+            store=store,
+            multiprocessors=multiprocessors(),
+        )
+
+    @kernel.defjvp
+    def _(*_: Any) -> Any:
+        raise ValueError("backend='hopper' has first derivatives only")
+
+    operands = (
+        *(_pad(rows.zero_padded(), PATCH, DEPTH) for rows in (images, texts)),
+        *(jnp.stack([_pack(vector) for vector in side]) for side in vectors),
+        jnp.stack([pairs.scale, pairs.bias]),
+    )
+    sums, weights = vary(kernel(*operands), varying_axes(operands))
+    return structure.unflatten(list(sums)), weights[:a, :b] if store else None
+
+
+def _pad(array: Array, *multiples: int) -> Array:
+    return jnp.pad(array, [(0, -size % k) for size, k in zip(array.shape, multiples, strict=True)])
+
+
+def _whole_patches(rows: Rows) -> Rows:
+    if rows.length % PATCH and rows.valid is None:
+        rows = rows._replace(valid=jnp.ones(rows.length, bool))
+    return jax.tree.map(lambda vector: _pad(vector, PATCH), rows._replace(embeddings=None))
+
+
+def _pack(vector: Array) -> Array:
+    """As int32, so that one copy fetches all that is known about a side."""
+    if vector.dtype == jnp.float32:
+        return lax.bitcast_convert_type(vector, jnp.int32)
+    return vector.astype(jnp.int32)
+
+
+def _unpack(words: Array, dtype: jnp.dtype) -> Array:
+    return words != 0 if dtype == jnp.bool else lax.bitcast_convert_type(words, dtype)
