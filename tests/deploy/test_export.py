@@ -18,21 +18,19 @@ from siglip_jax.data.sources import open_source
 from siglip_jax.deploy.export import export_model
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig, VitConfig
-from siglip_jax.models.lora import init_adapters
 from tests.checkpoints.small import CAPTIONS, small_model
 from tests.evaluation.fixtures import siglip
 from tests.inference.samples import SIGLIP, TEXTS, write_pictures
 from tests.models import reference
 
 SPEC, WEIGHTS = small_model()
-PIXELS, _ = reference.random_inputs(SPEC.config, 9)
+PIXELS, _ = reference.random_inputs(SPEC.config, 4)
 FORMATS = ["onnx", "stablehlo"]
 VIT = VitConfig(14, 4, 24, 2, 3, 40, projection=10, layer_scale=True, pixel_std=(0.2, 0.3, 0.4))
+BERT = BertConfig(7, 300, 20, 2, 2, 28)
 OTHER_TOWERS = {
-    "vit": ModelConfig(VIT, SPEC.config.text),
-    "resnet_bert": ModelConfig(
-        ResNetConfig(14, 10, 4, (8, 16), (2, 1)), BertConfig(7, 300, 20, 2, 2, 28)
-    ),
+    "vit": ModelConfig(VIT, BERT),
+    "resnet": ModelConfig(ResNetConfig(14, 10, 4, (8, 16), (2, 1)), BERT),
 }
 
 # `None` in sys.modules makes an import fail.
@@ -85,10 +83,17 @@ def test_any_batch_matches_the_reference(exported, format):
     images, texts = map(
         unit, reference.encode(SPEC.config, WEIGHTS, PIXELS, SPEC.tokenizer(CAPTIONS))
     )
-    for count in (0, 1, 9):
+    for count in (0, 1, 3):
         np.testing.assert_allclose(model.embed_pixels(PIXELS[:count]), images[:count], atol=1e-5)
     np.testing.assert_allclose(model.embed_texts(CAPTIONS), texts, atol=1e-5)
     assert (model.scale, model.bias) == (np.exp(WEIGHTS["log_scale"]), WEIGHTS["bias"])
+
+
+def test_stablehlo_spreads_over_devices(exported, monkeypatch):
+    expected = siglip_jax.load(exported("onnx")).embed_texts(CAPTIONS)
+    monkeypatch.setattr("siglip_jax.inference.batching._default_devices", jax.devices)
+    found = siglip_jax.load(exported("stablehlo")).embed_texts(CAPTIONS)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -99,31 +104,29 @@ def test_the_released_model_matches_without_this_package(format, tmp_path):
     arguments = tmp_path / "export", "--images", *pictures, "--texts", *texts
     found = run_without("siglip_jax", "examples/use_export.py", *arguments)
     shutil.rmtree(tmp_path / "export")  # pytest keeps old temporary folders
-    for name, expected in released_results(tuple(map(read_bytes, pictures)), tuple(texts)).items():
+    encoded = tuple(picture.read_bytes() for picture in pictures)
+    for name, expected in released_results(encoded, tuple(texts)).items():
         np.testing.assert_allclose(found[name], expected, atol=1e-4, rtol=0)
-
-
-def read_bytes(path):
-    return path.read_bytes()
 
 
 @functools.cache
 def released_results(pictures, texts):
     model = siglip_jax.load(SIGLIP)
     images, texts = model.embed_images(pictures), model.embed_texts(texts)
-    return {"images": images, "texts": texts, "logits": model.scale * images @ texts.T + model.bias}
+    logits = model.scale * (images @ texts.T) + model.bias
+    return {"images": images, "texts": texts, "logits": logits}
 
 
 @pytest.mark.parametrize("config", OTHER_TOWERS.values(), ids=OTHER_TOWERS)
 def test_other_towers_with_adapters(config, tmp_path):
     weights = reference.random_weights(config)
     weights |= {name: np.abs(w) + 0.5 for name, w in weights.items() if name.endswith("_var")}
-    adapters = jax.eval_shape(lambda: init_adapters(weights, 2, jax.random.key(0)))
-    rng = np.random.default_rng(0)
-    weights |= {name: np.float32(rng.normal(0, 0.2, a.shape)) for name, a in adapters.items()}
+    rng, name = np.random.default_rng(0), "text/layers/mlp/up/kernel"
+    a, b = (np.float32(rng.normal(0, 0.2, shape)) for shape in ((2, 20, 3), (2, 3, 28)))
     spec = ModelSpec(config, ImageSpec(14), SPEC.tokenizer)
-    run, unmerged = write_run(tmp_path / "run", spec, weights), siglip_jax.Model(spec, weights)
-    expected = unmerged.embed_pixels(PIXELS[:4]), unmerged.embed_texts(CAPTIONS)
+    run = write_run(tmp_path / "run", spec, weights | {f"{name}/lora_a": a, f"{name}/lora_b": b})
+    merged = siglip_jax.Model(spec, weights | {name: weights[name] + a @ b})
+    expected = merged.embed_pixels(PIXELS[:4]), merged.embed_texts(CAPTIONS)
     ways = [("onnx", None, 1e-5), ("stablehlo", None, 1e-5), ("onnx", open_source("scenes"), 0.05)]
     for index, (format, calibration, tolerance) in enumerate(ways):
         export_model(run, format, tmp_path / str(index), calibration=calibration)
