@@ -100,6 +100,7 @@ def _jump(values: np.ndarray, before: int, after: int) -> float:
     holds = all(direction * np.median(part) > size / 2 for part in np.array_split(moves, ROWS))
     early, late = (half.mean() for half in np.array_split(old, 2))
     noise = np.diff(values[:-after][-max(before, NOISE_ROWS) :]).std() / math.sqrt(2)
-    trend = (late - early) * (before + after) / before  # carried on to the middle of `after`
-    is_abrupt = size > NOISES * noise + max(0, direction * trend)
+    # The trend is carried on to the middle of `after`.
+    trend = max(0, direction * (late - early)) * (before + after) / before
+    is_abrupt = size - trend > max(NOISES * noise, trend)
     return direction * size if holds and is_abrupt else 0.0
