@@ -28,7 +28,10 @@ class Gradients(NamedTuple):
 def sum_with_gradients(
     pairs: Pairs, pair_function: Callable[[Tile], tuple[Any, Array]], divisor: Array | int = 1
 ) -> tuple[Any, Gradients | None]:
-    """One turn of the ring. `pair_function` gives what to total for a tile, and ∂loss/∂logits."""
+    """One turn of the ring. `pair_function` gives what to total for a tile, and ∂loss/∂logits.
+
+    Totals and gradients come divided by `divisor`, so that bf16 gradients are rounded only once.
+    """
     # Gradients underflow in fp16. bf16 has the range, and keeps the products on fast hardware.
     given = pairs.images.embeddings.dtype
     dtype = given if given == jnp.bfloat16 else pairs.dtype

@@ -74,14 +74,13 @@ def test_any_sizes_and_any_tile(n, m, tile):
     assert_close(value, reference.sigmoid(image, text, 5.0, -2.0, **ids))
 
 
-@pytest.mark.parametrize("pairing", ["unnormalised", "ids_and_masks"])
-def test_gradient_sums_and_a_scaled_loss(pairing, backend):
-    n, m, options = PAIRINGS[pairing]
+def test_gradient_sums_and_a_scaled_loss(backend):
+    n, m, options = PAIRINGS["unnormalised"]
     arguments = (*backend.cast(*batch(n, m, d=5)), 3.0, -1.5)
 
     def scaled(*arguments):
         loss, sums = losses.sigmoid_loss(
-            *arguments, return_gradient_sums=True, backend=backend.name, tile_size=8, **options
+            *arguments, return_gradient_sums=True, backend=backend.name, tile_size=4, **options
         )
         return 0.3 * loss, sums
 

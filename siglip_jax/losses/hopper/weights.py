@@ -53,13 +53,10 @@ def fused(
         *jax.tree.map(lambda vector: like((PIECE,), vector.dtype), sides),
         *[like((), jnp.float32)] * 2,
     )
-    structure = jax.tree.structure(totals)
+    structure: Any = jax.tree.structure(totals)
 
     def epilogue(products: Array, rows: list[Array], columns: list[Array], scalars: Any) -> Any:
-        originals = vectors[0] + vectors[1]
-        unpacked = [
-            _unpack(x, like.dtype) for x, like in zip(rows + columns, originals, strict=True)
-        ]
+        unpacked = map(_unpack, rows + columns, [v.dtype for side in vectors for v in side])
         results = replay(program, [products, *unpacked, *scalars])
         return results[: structure.num_leaves], results[-1] if store else None
 
@@ -74,7 +71,7 @@ def fused(
         )
 
     @kernel.defjvp
-    def _(*_: Any) -> Any:
+    def refuse(*_: Any) -> Any:
         raise ValueError("backend='hopper' has first derivatives only")
 
     operands = (
@@ -90,7 +87,8 @@ def _pad(array: Array, *multiples: int) -> Array:
     return jnp.pad(array, [(0, -size % k) for size, k in zip(array.shape, multiples, strict=True)])
 
 
-def _whole_patches(rows: Rows) -> Rows:
+def _whole_patches(rows: Any) -> Rows:
+    """The vectors of `rows`, padded with invalid rows."""
     if rows.length % PATCH and rows.valid is None:
         rows = rows._replace(valid=jnp.ones(rows.length, bool))
     return jax.tree.map(lambda vector: _pad(vector, PATCH), rows._replace(embeddings=None))
