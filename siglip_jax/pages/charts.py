@@ -94,8 +94,11 @@ def scatter(groups: Mapping[str, np.ndarray], title: str, note: str) -> Chart:
     shown = [points[:: math.ceil(len(points) / MAX_POINTS)] for points in groups.values()]
     x_range, y_range = (_span(values, margin=0.05) for values in np.concatenate(shown).T)
     dots = [
-        _points(np.interp(xs, x_range, (LEFT, RIGHT)), np.interp(ys, y_range, (BOTTOM, TOP)))
-        for xs, ys in (points.T for points in shown)
+        _points(
+            np.interp(points[:, 0], x_range, (LEFT, RIGHT)),
+            np.interp(points[:, 1], y_range, (BOTTOM, TOP)),
+        )
+        for points in shown
     ]
     series = [Series(name, n, dots=dots[n]) for n, name in enumerate(groups)]
     return Chart(title, note, series, *_linear_axes(x_range, y_range))
