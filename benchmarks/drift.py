@@ -27,7 +27,7 @@ SAME, SHUFFLED, FOREIGN = "Nothing", "20% of captions shuffled", "Another domain
 
 
 def embedded(model, source, records, cache):
-    key = xxhash.xxh64_hexdigest(f"{model.fingerprint} {source} {records}")
+    key = xxhash.xxh64_hexdigest(f"{model.fingerprint} {source} {records}".encode())
     file = cache and cache / f"{key}.npz"
     if file and file.exists():
         return Sample(**np.load(file))
