@@ -29,7 +29,7 @@ CPU = {
     "export": "export.py --exports {scratch}",
     "inference": "inference.py --exports {scratch}",
     "serving": "serving.py",
-    "drift": "drift.py",
+    "drift": "drift.py --cache {scratch}/drift",
     "input": "input.py",
     "commands": "commands.py",
 }

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 
 from siglip_jax.cli.feedback import progress_bar, warn
 from siglip_jax.cli.source_options import add_source_options, source_options
@@ -22,13 +21,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from siglip_jax.deploy.contents import open_contents
     from siglip_jax.deploy.embed import update_index
     from siglip_jax.deploy.index import Header, write_index
+    from siglip_jax.deploy.pinned_model import lasting_name
     from siglip_jax.inference import load
     from siglip_jax.inference.compilation_cache import enable_compilation_cache
 
     enable_compilation_cache()
     contents = open_contents(args.source, source_options(args), texts=args.texts)
     model = load(args.model)
-    name = os.path.abspath(args.model) if os.path.exists(args.model) else args.model
+    name = lasting_name(args.model)
     with (
         write_index(args.out, Header(contents.kind, name, model.fingerprint)) as index,
         progress_bar("Embedding", contents.size) as advance,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from siglip_jax.deploy.index import Index
-from siglip_jax.errors import UserError
-from siglip_jax.inference import Model, load
+from siglip_jax.deploy.pinned_model import load_pinned
+from siglip_jax.inference import Model
 
 
 class Hit(NamedTuple):
@@ -19,17 +19,8 @@ class Hit(NamedTuple):
 
 def model_of(index: Index, name: str | None = None) -> Model:
     """The model that made the index, from where it was then, or from `name`."""
-    name = name or index.header.model
-    try:
-        model = load(name)
-    except UserError as error:
-        raise UserError(f"{error} (if the index's model has moved, give --model)") from error
-    if model.fingerprint != index.header.fingerprint:
-        raise UserError(
-            f"{name} has changed since the index was made, or is another model; "
-            "run `siglip embed` into a new folder"
-        )
-    return model
+    header = index.header
+    return load_pinned(name or header.model, header.fingerprint, "index", "siglip embed")
 
 
 def nearest(index: Index, query: np.ndarray, count: int) -> list[Hit]:
