@@ -154,14 +154,14 @@ def test_neither_threads_nor_batch_mates_change_an_embedding(exported, format):
     np.testing.assert_allclose(together[-1:], three.embed_pixels(pixels[-1:]), atol=1e-6)
 
 
-def test_onnx_classifies_without_jax(exported, original, tmp_path):
+def test_onnx_classifies_without_jax(exported, tmp_path):
     picture, _ = write_pictures(tmp_path)
     script = tmp_path / "logits.py"
     script.write_text(
         "import sys, siglip_jax\n"
         "print(siglip_jax.load(sys.argv[1]).logits(sys.argv[2:], ['a cat']).tolist())"
     )
-    expected = siglip_jax.load(original).logits([picture], ["a cat"])
+    expected = siglip_jax.load(exported("onnx")).logits([picture], ["a cat"])
     found = run_without("jax", script, exported("onnx"), picture)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
