@@ -2,7 +2,7 @@ PYTHON ?= python3
 TRITON_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 
-.PHONY: quickstart install test lint parity peers triton
+.PHONY: quickstart install test lint parity peers triton bench
 
 quickstart: install
 	$(BIN)/siglip train quickstart --workdir runs/quickstart
@@ -24,6 +24,10 @@ peers: .venv-peers/installed
 
 # NVIDIA's Triton server. It needs Linux with glibc 2.35+, and NumPy 1, which ends at Python 3.12.
 triton: .venv-triton/installed
+
+# Rewrites the tables of docs/performance.md, in about an hour and a half on two cores.
+bench: install peers triton
+	$(BIN)/python benchmarks/suite.py
 
 parity: install peers
 	$(BIN)/pytest -m parity

@@ -30,16 +30,17 @@ SEEDS, TUNING_SEED = (0, 1, 2), 100
 
 class Task(NamedTuple):
     peer_epochs: int
-    peer_rate: float
     steps: int
-    rate: float
-    adamw_rate: float
 
 
 TASKS = {
-    "emoji": Task(peer_epochs=20, peer_rate=1e-3, steps=200, rate=1e-2, adamw_rate=2e-3),
-    "fashion_mnist": Task(peer_epochs=1, peer_rate=1e-3, steps=200, rate=1e-2, adamw_rate=2e-3),
+    "emoji": Task(peer_epochs=20, steps=200),
+    "fashion_mnist": Task(peer_epochs=1, steps=170),
 }
+# The best of a grid with a factor of 2, which was the same on both data sets.
+PEER_RATE = 1e-3
+MUON = {"optimizer.kind": "muon", "optimizer.learning_rate": 1e-2}
+ADAMW = {"optimizer.kind": "adamw", "optimizer.learning_rate": 2e-3, "optimizer.warmup": 0.25}
 
 
 class Result(NamedTuple):
@@ -57,7 +58,7 @@ def train_ours(name, folder, seed, changes=None, cache=False):
         "data.flip": False,
         "batch_size": BATCH_SIZE,
         "steps": TASKS[name].steps,
-        "optimizer.learning_rate": TASKS[name].rate,
+        **MUON,
         "seed": seed,
     }
     with tempfile.TemporaryDirectory() as workdir:
@@ -71,7 +72,7 @@ def train_ours(name, folder, seed, changes=None, cache=False):
     return Result(seconds, scores["image_to_text_r1"], step, waited)
 
 
-def train_peer(name, folder, seed, rate=None):
+def train_peer(name, folder, seed, rate=PEER_RATE):
     task = TASKS[name]
     pairs = len((folder / "train.csv").read_text("utf-8").splitlines()) - 1
     with tempfile.TemporaryDirectory() as logs:
@@ -81,7 +82,7 @@ def train_peer(name, folder, seed, rate=None):
             "csv-separator": ",",
             "batch-size": BATCH_SIZE,
             "epochs": task.peer_epochs,
-            "lr": rate or task.peer_rate,
+            "lr": rate,
             "warmup": round(task.peer_epochs * (pairs // BATCH_SIZE) / 10),
             **{"beta2": 0.95, "wd": 0.1, "grad-clip-norm": 1, "seed": seed},
             **{"device": "cpu", "precision": "fp32", "workers": 1},
@@ -124,16 +125,15 @@ def compare(folders):
 def parts(folders):
     tables.header("Data", "Recipe", "R@1, %", "ms a step")
     for name, folder in folders.items():
-        adamw = {"optimizer.kind": "adamw", "optimizer.learning_rate": TASKS[name].adamw_rate}
         variants = {
             "the default": {},
-            "with AdamW": adamw,
+            "with AdamW": ADAMW,
             "with b = −10": {"loss.bias": -10},
             "with half the patches, and all in the last fifth": {
                 "patch_drop": 0.5,
                 "unmasked_finish": 0.2,
             },
-            "the paper's: AdamW, b = −10, repeats are negatives": adamw
+            "the paper's: AdamW, b = −10, repeats are negatives": ADAMW
             | {"loss.bias": -10, "loss.match_repeats": False, "compute.share_captions": False},
         }
         if name == "fashion_mnist":  # Emoji names all differ.
@@ -147,19 +147,17 @@ def parts(folders):
 def tune(folders):
     tables.header("Data", "Trainer", "Learning rate", "R@1, %")
     for name, folder in folders.items():
-        task = TASKS[name]
-        for kind, centre in (
-            ("open_clip", task.peer_rate),
-            ("muon", task.rate),
-            ("adamw", task.adamw_rate),
-        ):
-            for rate in (centre / 2, centre, centre * 2):
-                changes = {"optimizer.kind": kind, "optimizer.learning_rate": rate}
-                if kind == "open_clip":
-                    result = train_peer(name, folder, TUNING_SEED, rate)
-                else:
-                    result = train_ours(name, folder, TUNING_SEED, changes)
-                tables.row(name, kind, rate, tables.figure(100 * result.accuracy))
+        for factor in (0.5, 1, 2):
+            rate = factor * PEER_RATE
+            result = train_peer(name, folder, TUNING_SEED, rate)
+            tables.row(name, "open_clip", rate, tables.figure(100 * result.accuracy))
+            for recipe in (MUON, ADAMW):
+                rate = factor * recipe["optimizer.learning_rate"]
+                changes = recipe | {"optimizer.learning_rate": rate}
+                result = train_ours(name, folder, TUNING_SEED, changes)
+                tables.row(
+                    name, recipe["optimizer.kind"], rate, tables.figure(100 * result.accuracy)
+                )
 
 
 def columns(results):

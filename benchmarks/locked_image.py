@@ -16,7 +16,7 @@ import timing
 
 from siglip_jax.data.sources import open_source
 
-BATCH_SIZE, EPOCHS = 16, 4
+BATCH_SIZE, EPOCHS = 32, 4
 
 
 def write_pairs(folder):

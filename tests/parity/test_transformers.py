@@ -1,6 +1,7 @@
 """Live comparisons with transformers."""
 
 import importlib.resources
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from siglip_jax import Model, load
 from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.checkpoints.hf import export_hf
+from siglip_jax.cli.main import main
 from tests.checkpoints.small import small_model
 from tests.inference.samples import SIGLIP, SIGLIP2, TEXTS
 from tests.parity.peer import PEER_PYTHON, ask_about_released, ask_transformers
@@ -53,3 +55,23 @@ def test_transformers_opens_our_export(name, photos, tmp_path):
     theirs = ask_transformers(tmp_path / "export", photos[:1], texts)
     (tmp_path / "export/model.safetensors").unlink()  # pytest keeps old temporary folders
     assert_agree(Model(spec, weights), photos[:1], texts, theirs)
+
+
+@pytest.mark.parametrize("rate", [0, 1e-4])
+def test_a_real_step_on_the_released_model(rate, photos, tmp_path):
+    """At rate 0 nothing changes. Otherwise the logits do, and transformers gives the new ones."""
+    table, run, export = tmp_path / "pairs.csv", tmp_path / "run", tmp_path / "export"
+    table.write_text(f"image,caption\n{photos[0]},a cat\n{photos[1]},a rocket\n")
+    flags = f"--steps 1 --batch_size 2 --data.holdout 0 --optimizer.learning_rate {rate}".split()
+    paths = f"--data.source={table}", f"--workdir={run}"
+    assert main(["train", "finetune", "--init", SIGLIP, *paths, *flags]) == 0
+    model = load(run)
+    change = np.abs(model.logits(photos, TEXTS) - load(SIGLIP).logits(photos, TEXTS)).max()
+    if rate:
+        assert change > 0.1
+        assert main(["export", str(run), "--format", "hf", "--out", str(export)]) == 0
+        assert_agree(model, photos, TEXTS, ask_transformers(export, photos, TEXTS))
+    else:
+        assert change == 0
+        assert model.scale == pytest.approx(117.33, abs=0.005)
+    shutil.rmtree(tmp_path)  # several GB
