@@ -33,7 +33,7 @@ def write_tower(
     }
 
     def embed(named: dict[str, jax.Array], inputs: jax.Array) -> jax.Array:
-        return unit_embeddings(jax.tree.unflatten(structure, named[name] for name in arrays), inputs)
+        return unit_embeddings(jax.tree.unflatten(structure, map(named.get, arrays)), inputs)
 
     row = example_input(config, tower)
     batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *row.shape), row.dtype)
