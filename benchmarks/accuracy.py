@@ -2,15 +2,17 @@
 
     python benchmarks/accuracy.py [--parts | --tune] [--tasks emoji fashion_mnist]
 
-Both trainers run as commands, in turn, on the same files, towers, tokenizer and batch size. Ours
+Both trainers run as commands, on the same files, towers, tokenizer and batch size. Ours
 has no compilation cache, and its time includes evaluation and the report; open_clip is scored
-afterwards, untimed. The scripts in examples/ prepare the data.
+afterwards, untimed. Ours tries longer and longer schedules until its mean R@1 is as good.
+The scripts in examples/ prepare the data.
 
 --parts changes one part of our recipe at a time. --tune tries half and twice each learning rate,
 with a seed of its own.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -26,17 +28,10 @@ from accuracy_data import prepare
 
 BATCH_SIZE = 128
 SEEDS, TUNING_SEED = (0, 1, 2), 100
-
-
-class Task(NamedTuple):
-    peer_epochs: int
-    steps: int
-
-
-TASKS = {
-    "emoji": Task(peer_epochs=20, steps=200),
-    "fashion_mnist": Task(peer_epochs=1, steps=170),
-}
+# Start-up and compiling weigh more in a short run, so there are two budgets.
+PEER_EPOCHS = {"emoji": (20, 40), "fashion_mnist": (1, 2)}
+SCHEDULES = (100, 125, 160, 200, 250, 320, 400, 500, 640, 800, 1000)  # our steps
+PART_STEPS = 250  # for --parts and --tune
 # The best of a grid with a factor of 2, which was the same on both data sets.
 PEER_RATE = 1e-3
 MUON = {"optimizer.kind": "muon", "optimizer.learning_rate": 1e-2}
@@ -57,7 +52,7 @@ def train_ours(name, folder, seed, changes=None, cache=False):
         "data.eval_source": folder / "test.csv",
         "data.flip": False,
         "batch_size": BATCH_SIZE,
-        "steps": TASKS[name].steps,
+        "steps": PART_STEPS,
         **MUON,
         "seed": seed,
     }
@@ -72,8 +67,7 @@ def train_ours(name, folder, seed, changes=None, cache=False):
     return Result(seconds, scores["image_to_text_r1"], step, waited)
 
 
-def train_peer(name, folder, seed, rate=PEER_RATE):
-    task = TASKS[name]
+def train_peer(folder, epochs, seed, rate=PEER_RATE):
     pairs = len((folder / "train.csv").read_text("utf-8").splitlines()) - 1
     with tempfile.TemporaryDirectory() as logs:
         options = {
@@ -81,9 +75,9 @@ def train_peer(name, folder, seed, rate=PEER_RATE):
             "train-data": folder / "train.csv",
             "csv-separator": ",",
             "batch-size": BATCH_SIZE,
-            "epochs": task.peer_epochs,
+            "epochs": epochs,
             "lr": rate,
-            "warmup": round(task.peer_epochs * (pairs // BATCH_SIZE) / 10),
+            "warmup": round(epochs * (pairs // BATCH_SIZE) / 10),
             **{"beta2": 0.95, "wd": 0.1, "grad-clip-norm": 1, "seed": seed},
             **{"device": "cpu", "precision": "fp32", "workers": 1},
             **{"logs": logs, "name": "run", "save-frequency": 0},
@@ -98,27 +92,41 @@ def train_peer(name, folder, seed, rate=PEER_RATE):
         ]
         seconds = timing.seconds_of(timing.run_quietly, *command)
         score = Path(__file__).with_name("accuracy_open_clip.py")
-        checkpoint = f"{logs}/run/checkpoints/epoch_{task.peer_epochs}.pt"
+        checkpoint = f"{logs}/run/checkpoints/epoch_{epochs}.pt"
         output = timing.run_quietly(timing.PEER_PYTHON, score, folder, checkpoint)
     return Result(seconds, float(output.split()[-1]))
 
 
+def shortest_to_reach(accuracy, with_steps):
+    """The first of our schedules whose mean is as accurate, or else the longest; and its runs."""
+    for steps in SCHEDULES:
+        if statistics.mean((runs := with_steps(steps)).accuracy) >= accuracy:
+            break
+    return steps, runs
+
+
+def with_every_seed(name, folder, steps):
+    return columns([train_ours(name, folder, seed, {"steps": steps}) for seed in SEEDS])
+
+
 def compare(folders):
-    tables.header("Data", "Trainer", "Seconds", "R@1, %")
+    tables.header("Data", "Trainer", "Seconds", "R@1, %", "Mean R@1")
     goals = []
     for name, folder in folders.items():
-        turns = [(train_ours(name, folder, s), train_peer(name, folder, s)) for s in SEEDS]
-        ours, theirs = (columns(results) for results in zip(*turns, strict=True))
-        for trainer, runs in (("siglip_jax", ours), ("open_clip", theirs)):
-            tables.row(
-                name, trainer, tables.spread(runs.seconds), tables.spread(runs.accuracy, 100)
-            )
-        lead = statistics.mean(ours.accuracy) - statistics.mean(theirs.accuracy)
-        goals += [
-            (f"{name}: lead in mean R@1, points", 100 * lead, "≥", 0),
-            (f"{name}: speed-up", timing.speed_up(ours.seconds, theirs.seconds), "≥", 2),
-            (f"{name}: waiting for input, %", 100 * statistics.mean(ours.input_wait), "≤", 3),
-        ]
+        with_steps = functools.cache(functools.partial(with_every_seed, name, folder))
+        for epochs in PEER_EPOCHS[name]:
+            theirs = columns([train_peer(folder, epochs, seed) for seed in SEEDS])
+            steps, ours = shortest_to_reach(statistics.mean(theirs.accuracy), with_steps)
+            titles = f"open_clip, epochs: {epochs}", f"siglip_jax, steps: {steps}"
+            for title, runs in zip(titles, (theirs, ours), strict=True):
+                mean = tables.figure(100 * statistics.mean(runs.accuracy))
+                cells = tables.spread(runs.seconds), tables.spread(runs.accuracy, 100), mean
+                tables.row(name, title, *cells)
+            reached = statistics.mean(ours.accuracy) >= statistics.mean(theirs.accuracy)
+            gain = timing.speed_up(ours.seconds, theirs.seconds) if reached else 0
+            goals.append((f"{name}, epochs: {epochs}, speed-up", gain, "≥", 2))
+        waited = 100 * statistics.mean(ours.input_wait)
+        goals.append((f"{name}, waiting for input, %", waited, "≤", 3))
     return tables.targets(*goals)
 
 
@@ -149,7 +157,7 @@ def tune(folders):
     for name, folder in folders.items():
         for factor in (0.5, 1, 2):
             rate = factor * PEER_RATE
-            result = train_peer(name, folder, TUNING_SEED, rate)
+            result = train_peer(folder, PEER_EPOCHS[name][-1], TUNING_SEED, rate)
             tables.row(name, "open_clip", rate, tables.figure(100 * result.accuracy))
             for recipe in (MUON, ADAMW):
                 rate = factor * recipe["optimizer.learning_rate"]
@@ -166,7 +174,7 @@ def columns(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=PEER_EPOCHS, default=list(PEER_EPOCHS))
     for job in (parts, tune):
         parser.add_argument(f"--{job.__name__}", dest="job", action="store_const", const=job)
     args = parser.parse_args()

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import logit
 
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.pipeline import TrainBatch, training_batches
@@ -112,4 +111,5 @@ def _class_offsets(source: Source) -> np.ndarray:
         raise UserError("loss.class_bias needs a single source with class labels and random access")
     counts = np.bincount(source.labels[source.labels >= 0], minlength=len(source.class_names))
     shares = (counts / counts.sum()).clip(1e-9, 1 - 1e-9)
-    return (logit(shares) - logit((shares**2).sum())).astype(np.float32)
+    prior = (shares**2).sum()
+    return np.log(shares / (1 - shares) * (1 - prior) / prior).astype(np.float32)

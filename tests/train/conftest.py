@@ -1,6 +1,5 @@
 import csv
 
-import jax
 import pytest
 
 from siglip_jax.data.sources import open_source
@@ -20,13 +19,3 @@ def table(tmp_path_factory):
             (folder / f"{record.index}.bmp").write_bytes(content)
             writer.writerow([f"{record.index}.bmp", record.texts[0]])
     return str(folder / "pairs.csv")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """These models are so small that optimising their machine code takes longer than it saves."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-        yield
-    jax.config.update("jax_disable_most_optimizations", False)
