@@ -3,8 +3,8 @@
     python benchmarks/train_step.py [--batch-size N] [--remat dots] [--unroll]
 
 A CPU runs 16 pairs in fp32. A GPU runs 256 in bf16, against `torch.compile`. Both libraries stay
-loaded, each in its own process, and take turns on random inputs after an untimed first turn. Our
-side needs only JAX, flax, optax and chex.
+loaded, each in its own process, and take turns on random inputs. Our side needs only JAX, flax,
+optax and chex.
 """
 
 import argparse
@@ -97,8 +97,10 @@ def compare(args):
         with peer as theirs:
             if theirs(1)["on_cpu"] != facts["on_cpu"]:
                 sys.exit("only one of JAX and PyTorch sees the accelerator")
-            turns = [functools.partial(ask, steps) for ask in (ours, theirs)]
-            times = timing.times_in_turn(turns, args.repeats, timing.PAUSE)
+            # A virtual machine hands idle memory back to its host, and is slow to get it again.
+            # Training is never idle, so each turn starts with an untimed step.
+            turns = [functools.partial(ask, n) for ask in (ours, theirs) for n in (1, steps)]
+            times = timing.times_in_turn(turns, args.repeats, timing.PAUSE)[1::2]
 
     tables.header(f"B/16, {size} pairs", "Seconds a step", "Pairs a second", "FLOP utilisation")
     utilisation = 100 * facts["floor"] * steps / statistics.median(times[0])
