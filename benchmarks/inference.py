@@ -170,7 +170,9 @@ def main() -> int | None:
 
     from siglip_jax.checkpoints.formats import read_model
 
-    read_model(args.model)  # downloads it, so that neither side has to use the network
+    # Each side downloads the files that it needs, so that neither uses the network when timed.
+    read_model(args.model)
+    run_quietly(args.peer_python, __file__, "--serve=transformers", "--model", args.model)
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     use_huge_pages()

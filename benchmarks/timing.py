@@ -31,7 +31,7 @@ def times_in_turn(calls, rounds, pause=0.0):
 
 def run_quietly(*command):
     """The standard output of a command. Its standard error is shown only if it fails."""
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    result = subprocess.run(list(map(str, command)), input="", capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"{' '.join(result.args)} failed:\n{result.stderr}")
     return result.stdout
