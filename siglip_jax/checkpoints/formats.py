@@ -17,11 +17,7 @@ from siglip_jax.errors import UserError
 
 def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict[str, Any]]:
     """The spec and float32 NumPy weights of a run, a Hugging Face name, a folder or an .npz."""
-    if is_export(name):
-        raise UserError(
-            f"{name} is an export for inference, which cannot be trained or exported again; "
-            "give the model that it was made from"
-        )
+    refuse_export(name)
     if _is_run(name):
         from siglip_jax.checkpoints.runs import read_run  # Orbax is slow to import
 
@@ -33,6 +29,14 @@ def read_model(name: epath.PathLike) -> tuple[ModelSpec, dict[str, Any]]:
 def read_spec(name: epath.PathLike) -> ModelSpec:
     """As `read_model`, without reading or downloading the weights. Exports have one too."""
     return ModelSpec.load(name) if _is_run(name) else _open_foreign(name).spec
+
+
+def refuse_export(name: epath.PathLike) -> None:
+    if is_export(name):
+        raise UserError(
+            f"{name} is an export for inference, which cannot be trained or exported again; "
+            "give the model that it was made from"
+        )
 
 
 def _is_run(name: epath.PathLike) -> bool:

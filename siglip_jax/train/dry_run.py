@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from siglip_jax.checkpoints.formats import read_spec
+from siglip_jax.checkpoints.formats import read_spec, refuse_export
 from siglip_jax.sharding import training_mesh
 from siglip_jax.train.batch import abstract_batch
 from siglip_jax.train.cluster import join_cluster
@@ -26,6 +26,8 @@ class Needs(NamedTuple):
 
 def dry_run(config: TrainConfig) -> Needs:
     join_cluster(config.cluster)
+    if config.init:
+        refuse_export(config.init)
     model = model_config(config, read_spec(config.init).config if config.init else None)
     plan = Plan(config, model, training_mesh(config.compute.fsdp), cached_images=may_cache(config))
     state = abstract_state(plan)

@@ -1,4 +1,4 @@
-"""Drift, with a small model that was trained on `scenes`: see drift_fixtures/README.md."""
+"""Drift, with a small model that was trained on `scenes`: see stored/README.md."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ from siglip_jax.errors import UserError
 from tests.evaluation.fixtures import saved_model, siglip, write_classes, write_picture, write_table
 from tests.train.test_report import HOSTILE, Page
 
-FIXTURES = Path(__file__).with_name("drift_fixtures")
+FIXTURES = Path(__file__).with_name("stored")
 MODEL = FIXTURES / "model"
 DRIFT = 3
 
@@ -261,7 +261,7 @@ def test_a_moved_model_is_accepted_and_another_refused(tmp_path):
     assert "another model" in siglip("drift", "check", folder, "scenes", status=1).err
 
 
-@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("version-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("drift-*")), ids=lambda path: path.name)
 def test_a_reference_of_each_released_format_still_works(stored, tmp_path):
     options = "--model", MODEL, "--report", tmp_path / "report.html"
     assert not check(stored, write_scenes(tmp_path / "new"), *options)["drift"]

@@ -186,6 +186,7 @@ def test_what_an_export_cannot_do_is_refused(exported, original, tmp_path):
     for command in (
         ("export", folder, "--format", "hf", "--out", tmp_path / "again"),
         ("train", "finetune", "--init", folder, "--data.source", "scenes", "--workdir", tmp_path),
+        ("train", "finetune", "--init", folder, "--data.source", "scenes", "--dry_run"),
     ):
         assert "is an export for inference" in siglip(*command, status=1).err
     with pytest.raises(UserError, match="precision is fixed"):
