@@ -129,6 +129,7 @@ def start_up(folder: Path, args: argparse.Namespace) -> list[tuple]:
     photos = [photo(32, seed) for seed in range(PICTURES)]
     table = write_table(folder, photos, args.rows)
     train = [sys.executable, "-m", "siglip_jax", "train", "quickstart", "--steps", "1"]
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "False"  # as in a first run
     started = time.time()
     _, _, memory = run([*train, "--workdir", f"{folder}/run", "--data.source", table])
     seconds = (folder / "run/metrics.jsonl").stat().st_mtime - started

@@ -16,7 +16,8 @@ from siglip_jax.models.weights import resize_positions
 from siglip_jax.train.config import TowerSizes, TrainConfig
 from siglip_jax.train.loss_config import LossConfig
 
-TOKENIZER_SAMPLE = 200_000  # captions
+# Learning a tokenizer takes time in proportion to its sample, and a small one needs little text.
+CAPTIONS_PER_TOKEN, MAX_TOKENIZER_SAMPLE = 20, 200_000
 
 
 def model_config(config: TrainConfig, init: ModelConfig | None = None) -> ModelConfig:
@@ -70,7 +71,8 @@ def _backbones(config: TrainConfig) -> tuple[Backbone | None, Backbone | None]:
 def _new_tokenizer(config: TrainConfig, text: TextTowerConfig, source: Source) -> Tokenizer:
     if config.model.tokenizer:
         return read_spec(config.model.tokenizer).tokenizer
-    return train_tokenizer(sample_texts(source, TOKENIZER_SAMPLE), text.vocab_size, text.length)
+    captions = min(CAPTIONS_PER_TOKEN * text.vocab_size, MAX_TOKENIZER_SAMPLE)
+    return train_tokenizer(sample_texts(source, captions), text.vocab_size, text.length)
 
 
 def _fitted(text: TextTowerConfig, tokens: Tokenizer | TextTowerConfig) -> TextTowerConfig:
