@@ -25,7 +25,7 @@ peers: .venv-peers/installed
 # NVIDIA's Triton server. It needs Linux with glibc 2.35+, and NumPy 1, which ends at Python 3.12.
 triton: .venv-triton/installed
 
-# Rewrites the tables of docs/performance.md, in about an hour and a half on two cores.
+# Rewrites the tables of docs/performance.md, in about two hours on two cores.
 bench: install peers triton
 	$(BIN)/python benchmarks/suite.py
 

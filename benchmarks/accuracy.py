@@ -157,7 +157,7 @@ def tune(folders):
     for name, folder in folders.items():
         for factor in (0.5, 1, 2):
             rate = factor * PEER_RATE
-            result = train_peer(folder, PEER_EPOCHS[name][-1], TUNING_SEED, rate)
+            result = train_peer(folder, PEER_EPOCHS[name][0], TUNING_SEED, rate)
             tables.row(name, "open_clip", rate, tables.figure(100 * result.accuracy))
             for recipe in (MUON, ADAMW):
                 rate = factor * recipe["optimizer.learning_rate"]
