@@ -2,6 +2,8 @@
 
 import importlib.resources
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -64,7 +66,9 @@ def test_a_real_step_on_the_released_model(rate, photos, tmp_path):
     table.write_text(f"image,caption\n{photos[0]},a cat\n{photos[1]},a rocket\n")
     flags = f"--steps 1 --batch_size 2 --data.holdout 0 --optimizer.learning_rate {rate}".split()
     paths = f"--data.source={table}", f"--workdir={run}"
-    assert main(["train", "finetune", "--init", SIGLIP, *paths, *flags]) == 0
+    # In a process of its own, since each of this one's eight devices would hold the model.
+    train = sys.executable, "-m", "siglip_jax", "train", "finetune", "--init", SIGLIP
+    subprocess.run([*train, *paths, *flags], check=True)
     model = load(run)
     change = np.abs(model.logits(photos, TEXTS) - load(SIGLIP).logits(photos, TEXTS)).max()
     if rate:
