@@ -6,7 +6,8 @@ import functools
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 
 
 @contextlib.contextmanager
@@ -28,15 +29,24 @@ def show_progress_messages() -> None:
     logger = logging.getLogger("siglip_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
-    for name in ("absl", "asyncio"):  # Orbax logs a traceback for each array before it raises.
+    _silence_abandoned_writes()
+
+
+def _silence_abandoned_writes() -> None:
+    """When one write of a checkpoint fails, Orbax drops the coroutines of all the others.
+
+    Each complains in its own way, by how far it had come, and would bury the error itself.
+    """
+
+    def report_others(event: "sys.UnraisableHookArgs") -> None:
+        in_coroutine = isinstance(event.object, Coroutine | AsyncGenerator)
+        if not in_coroutine and str(event.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(event)
+
+    for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _unless_from_abandoned_write
-
-
-def _unless_from_abandoned_write(event: "sys.UnraisableHookArgs") -> None:
-    """After one write of a checkpoint has failed, each of the others reports this."""
-    if str(event.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(event)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+    sys.unraisablehook = report_others
 
 
 def warn(message: str) -> None:

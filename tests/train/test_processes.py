@@ -96,6 +96,43 @@ def test_no_fault_changes_the_result(launch, unbroken, tmp_path):
     small.assert_same_weights(read_run(tmp_path)[1], read_run(unbroken)[1])
 
 
+ABANDONED_WRITES = """
+import asyncio, gc, warnings
+from siglip_jax.cli.feedback import show_progress_messages
+
+async def write(cleanup):
+    try:
+        await asyncio.sleep(60)
+    finally:
+        await cleanup()
+
+class Unrelated:
+    def __del__(self):
+        raise ValueError("an unrelated error")
+
+show_progress_messages()
+loop = asyncio.new_event_loop()
+write(None)  # never started
+loop.create_task(write(lambda: asyncio.sleep(0)))  # waits again while it is closed
+loop.create_task(write(lambda: asyncio.sleep(1)))  # needs the loop while it is closed
+loop.run_until_complete(asyncio.sleep(0))
+loop.close()
+gc.collect()
+print("done", flush=True)
+warnings.warn("an unrelated warning", RuntimeWarning)
+Unrelated()
+"""
+
+
+def test_abandoned_writes_are_silent_and_nothing_else_is():
+    """A real full disk leaves each of these behind only now and then."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    output = subprocess.run([sys.executable, "-c", ABANDONED_WRITES], check=True, **pipes).stdout
+    assert output.startswith("done\n")
+    assert "an unrelated warning" in output
+    assert "an unrelated error" in output
+
+
 def test_fsdp_on_four_devices(launch, unbroken, tmp_path):
     assert launch(tmp_path, {"compute.fsdp": 4}, devices=4)[0] == [0]
     assert_same_course(tmp_path, unbroken)
