@@ -20,6 +20,9 @@ from siglip_jax.models.lora import merge_adapters
 
 Arrays = dict[str, Any]
 
+# Replicas share the writing of an array. Each piece costs a compilation, so none is smaller.
+MIN_PIECE_BYTES = 2**16
+
 
 def latest_step(folder: epath.PathLike) -> int | None:
     """Of the checkpoints that were written to the end."""
@@ -54,12 +57,17 @@ class Checkpoints(contextlib.AbstractContextManager):
     def __init__(self, folder: epath.PathLike, keep: int):
         self._directory = _directory(folder)
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(self._directory, options=options)
+        handlers = {name: _arrays_handler() for name in ("weights", "trainer")}
+        self._manager = ocp.CheckpointManager(
+            self._directory,
+            options=options,
+            item_handlers=handlers | {"progress": ocp.JsonCheckpointHandler()},
+        )
 
     def save(self, step: int, weights: Arrays, trainer: Arrays, progress: dict[str, Any]) -> None:
         items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(weights),
-            trainer=ocp.args.StandardSave(trainer),
+            weights=ocp.args.PyTreeSave(weights),
+            trainer=ocp.args.PyTreeSave(trainer),
             progress=ocp.args.JsonSave(progress),
         )
         with self._writing():
@@ -70,8 +78,8 @@ class Checkpoints(contextlib.AbstractContextManager):
     ) -> tuple[Arrays, Arrays, dict[str, Any]]:
         """The arguments give shapes and shardings, which may differ from those that were saved."""
         items = ocp.args.Composite(
-            weights=ocp.args.StandardRestore(weights),
-            trainer=ocp.args.StandardRestore(trainer),
+            weights=_restored_like(weights),
+            trainer=_restored_like(trainer),
             progress=ocp.args.JsonRestore(),
         )
         with parsing(self._directory / str(step)):
@@ -93,6 +101,16 @@ class Checkpoints(contextlib.AbstractContextManager):
                 f"could not write a checkpoint in {self._directory}; the earlier ones are intact, "
                 f"and the same command resumes: {str(error).split(' [')[0]}"
             ) from error
+
+
+def _arrays_handler() -> Any:
+    handler = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=MIN_PIECE_BYTES)
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, handler))
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+
+
+def _restored_like(shapes: Arrays) -> ocp.args.PyTreeRestore:
+    return ocp.args.PyTreeRestore(shapes, ocp.checkpoint_utils.construct_restore_args(shapes))
 
 
 def _directory(folder: epath.PathLike) -> epath.Path:
