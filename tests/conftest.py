@@ -3,6 +3,7 @@ import tempfile
 
 import jax
 import pytest
+from jax._src import compiler
 
 # Tests share eight CPU devices, unless JAX_PLATFORMS asks for an accelerator.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -25,4 +26,18 @@ def quick_compilation(request):
     jax.config.update("jax_disable_most_optimizations", is_small)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_small))
+        if is_small and jax.__version_info__[:2] == (0, 10):
+            use_older_cpu_emitters(patch)
         yield
+
+
+def use_older_cpu_emitters(patch, options=compiler.get_compile_options):
+    """They compile in half the time. XLA has read its flags already, but a command will anew."""
+    flag = "xla_cpu_use_fusion_emitters"
+
+    def with_flag(*arguments, env_options_overrides=None, **rest):
+        overrides = {flag: False, **(env_options_overrides or {})}
+        return options(*arguments, env_options_overrides=overrides, **rest)
+
+    patch.setattr(compiler, "get_compile_options", with_flag)
+    patch.setenv("XLA_FLAGS", f"{os.environ.get('XLA_FLAGS', '')} --{flag}=false")
