@@ -1,6 +1,8 @@
 """Where arrays live: the device mesh, and exchanges between hosts."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -63,3 +65,19 @@ def gather_json(value: Any) -> list[Any]:
     """Every host's JSON-serialisable `value`, in host order."""
     encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
     return [json.loads(sent.tobytes()) for sent in gather_arrays(encoded)]
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Raises on every host if the block, which must hold no collective, failed on any.
+
+    The others would otherwise wait in their next collective for a host that never comes.
+    """
+    try:
+        yield
+    except (UserError, OSError) as error:
+        gather_json(str(error))
+        raise
+    for host, message in enumerate(gather_json(None)):
+        if message is not None:
+            raise UserError(f"host {host}: {message}")

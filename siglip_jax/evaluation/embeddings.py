@@ -12,7 +12,7 @@ from siglip_jax.data.batches import batch_records
 from siglip_jax.data.records import Record, Source
 from siglip_jax.data.skips import SkipLog
 from siglip_jax.inference import Model
-from siglip_jax.sharding import gather_arrays, gather_json
+from siglip_jax.sharding import failing_together, gather_arrays, gather_json
 
 BATCH_SIZE = 256
 
@@ -46,21 +46,9 @@ def embed_source(
 ) -> EmbeddedSource:
     """Embed the pictures of the first `limit` records, a repeated one only once on each host."""
     skipped = SkipLog()
-    entries: list[Entry] = []
-    vectors: dict[int, np.ndarray] = {}
-    records = own_records(source, _last_index(source, limit))
-    for batch in batch_records(
-        records, model.spec.image, BATCH_SIZE, skipped, withheld=source.withheld
-    ):
-        ids = batch.image_ids.tolist()
-        new = {image_id: row for row, image_id in enumerate(ids) if image_id not in vectors}
-        vectors.update(zip(new, model.embed_pixels(batch.pixels[list(new.values())]), strict=True))
-        entries += [
-            Entry(record.index, image_id, () if source.class_names else record.texts, record.label)
-            for record, image_id in zip(batch.records, ids, strict=True)
-        ]
-        if advance:
-            advance(len(ids))
+    last_index = _last_index(source, limit)
+    with failing_together():
+        entries, vectors = _embed_own(model, source, last_index, skipped, advance)
     own = np.array(list(vectors.values()), np.float32).reshape(-1, model.spec.config.width)
     all_ids = _from_all_hosts(np.array(list(vectors), np.uint64))
     image_ids, first = np.unique(all_ids, return_index=True)
@@ -85,11 +73,34 @@ def own_records(source: Source, last_index: float) -> Iterator[Record]:
     return itertools.takewhile(lambda record: record.index <= last_index, records)
 
 
+def _embed_own(
+    model: Model, source: Source, last_index: float, skipped: SkipLog, advance: Advance | None
+) -> tuple[list[Entry], dict[int, np.ndarray]]:
+    """This host's usable records, and the embedding of each image id among them."""
+    entries: list[Entry] = []
+    vectors: dict[int, np.ndarray] = {}
+    records = own_records(source, last_index)
+    for batch in batch_records(
+        records, model.spec.image, BATCH_SIZE, skipped, withheld=source.withheld
+    ):
+        ids = batch.image_ids.tolist()
+        new = {image_id: row for row, image_id in enumerate(ids) if image_id not in vectors}
+        vectors.update(zip(new, model.embed_pixels(batch.pixels[list(new.values())]), strict=True))
+        entries += [
+            Entry(record.index, image_id, () if source.class_names else record.texts, record.label)
+            for record, image_id in zip(batch.records, ids, strict=True)
+        ]
+        if advance:
+            advance(len(ids))
+    return entries, vectors
+
+
 def _last_index(source: Source, limit: int | None) -> float:
     """Where the first `limit` records end, however they fall among the hosts."""
     if limit is None:
         return np.inf
-    own = [record.index for record in itertools.islice(own_records(source, np.inf), limit)]
+    with failing_together():
+        own = [record.index for record in itertools.islice(own_records(source, np.inf), limit)]
     return max(sorted(itertools.chain(*gather_json(own)))[:limit], default=-1)
 
 

@@ -8,7 +8,7 @@ from siglip_jax.data.contact_sheet import thumbnail_uri
 from siglip_jax.data.records import Source
 from siglip_jax.evaluation.embeddings import own_records
 from siglip_jax.evaluation.tasks import Task
-from siglip_jax.sharding import gather_json
+from siglip_jax.sharding import failing_together, gather_json
 
 QUERIES, RESULTS = 4, 5
 
@@ -55,11 +55,12 @@ def _rank(queries: np.ndarray, candidates: np.ndarray, matches: np.ndarray) -> R
 
 
 def _thumbnails(source: Source, wanted: set[int]) -> dict[int, str]:
-    own = [
-        (record.index, thumbnail_uri(record.read()))
-        for record in own_records(source, max(wanted))
-        if record.index in wanted
-    ]
+    with failing_together():
+        own = [
+            (record.index, thumbnail_uri(record.read()))
+            for record in own_records(source, max(wanted))
+            if record.index in wanted
+        ]
     return {index: uri for share in gather_json(own) for index, uri in share}
 
 

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jax.experimental import multihost_utils
 
-from siglip_jax.errors import UserError
-from siglip_jax.sharding import gather_json
+from siglip_jax.sharding import failing_together
 from siglip_jax.train.config import ClusterConfig
 
 T = TypeVar("T")
@@ -34,22 +33,6 @@ def join_cluster(config: ClusterConfig) -> None:
 
 def is_lead_host() -> bool:
     return jax.process_index() == 0
-
-
-@contextlib.contextmanager
-def failing_together() -> Iterator[None]:
-    """Raises on every host if the block, which must hold no collective, failed on any.
-
-    The others would otherwise wait in their next collective for a host that never comes.
-    """
-    try:
-        yield
-    except (UserError, OSError) as error:
-        gather_json(str(error))
-        raise
-    for host, message in enumerate(gather_json(None)):
-        if message is not None:
-            raise UserError(f"host {host}: {message}")
 
 
 def on_lead_host(function: Callable[..., T], *arguments: Any) -> T | None:

@@ -13,9 +13,8 @@ from siglip_jax.data.pipeline import TrainBatch, training_batches
 from siglip_jax.data.records import IndexedSource, Source
 from siglip_jax.errors import UserError
 from siglip_jax.losses import wide_ids
-from siglip_jax.sharding import gather_json, row_sharding
+from siglip_jax.sharding import failing_together, gather_json, row_sharding
 from siglip_jax.train.batch import Batch, with_shared_captions
-from siglip_jax.train.cluster import failing_together
 from siglip_jax.train.image_cache import ImageCache
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.teacher import TeacherModel

@@ -17,10 +17,10 @@ from siglip_jax.data.sources import Source, fingerprint, open_splits
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.embeddings import embed_source
 from siglip_jax.evaluation.evaluate import Evaluation
-from siglip_jax.sharding import gather_json, training_mesh
+from siglip_jax.sharding import failing_together, gather_json, training_mesh
 from siglip_jax.train import image_cache
 from siglip_jax.train.batch import Batch
-from siglip_jax.train.cluster import failing_together, is_lead_host, join_cluster, on_lead_host
+from siglip_jax.train.cluster import is_lead_host, join_cluster, on_lead_host
 from siglip_jax.train.config import ClusterConfig, TrainConfig
 from siglip_jax.train.config_file import to_yaml
 from siglip_jax.train.feed import Feed

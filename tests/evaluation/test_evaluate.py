@@ -102,7 +102,7 @@ def test_samples_hold_the_best_results_and_mark_matches(tmp_path):
 
 
 HOST = """
-import json, sys, jax
+import itertools, json, sys, jax
 address, host, cases = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
 jax.distributed.initialize(
     address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address
@@ -112,10 +112,25 @@ from siglip_jax.evaluation.evaluate import evaluate
 from tests.evaluation.fixtures import tiny_model
 results = [evaluate(tiny_model(), open_source(spec), limit=limit) for spec, limit in cases]
 print(json.dumps([[result.scores, result.samples.image_to_text[0].query] for result in results]))
+
+from siglip_jax.errors import UserError
+def failure(good_passes):
+    # Host 1 loses its data after so many passes over it.
+    source, passes = open_source(cases[0][0]), itertools.count()
+    def records(*share, read=source.records):
+        if host == 1 and next(passes) == good_passes:
+            raise OSError("the data has gone")
+        return read(*share)
+    source.records = records
+    try:
+        evaluate(tiny_model(), source, limit=17)
+    except (UserError, OSError) as error:
+        return str(error)
+print(json.dumps([failure(good_passes) for good_passes in range(3)]))
 """
 
 
-def test_uneven_and_empty_hosts_give_the_figures_of_one(tmp_path):
+def test_uneven_and_empty_hosts_give_the_figures_of_one_and_fail_together(tmp_path):
     table, _ = write_pairs(tmp_path / "pairs")
     write_classes(tmp_path / "classes", CLASSES[:7])
     cases = [(table, None), (table, 17), (table, 1), (str(tmp_path / "classes"), None)]
@@ -135,4 +150,6 @@ def test_uneven_and_empty_hosts_give_the_figures_of_one(tmp_path):
             host.kill()
     alone = [evaluate(tiny_model(), open_source(spec), limit=limit) for spec, limit in cases]
     expected = [[result.scores, result.samples.image_to_text[0].query] for result in alone]
-    assert [json.loads(output.splitlines()[-1]) for output in outputs] == [expected] * 2
+    scores, errors = zip(*(map(json.loads, out.splitlines()[-2:]) for out in outputs), strict=True)
+    assert scores == (expected, expected)
+    assert errors == (["host 1: the data has gone"] * 3, ["the data has gone"] * 3)

@@ -37,7 +37,8 @@ def kill_during_next_save():
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(1)  # Steps are so short here that the run could end before the hosts agree.
+    if jax.distributed.is_initialized():
+        time.sleep(3)  # JAX looks for the signal once a second, in which this run could end.
 
 
 def fill_disk():
