@@ -1,6 +1,7 @@
 """What the trainer does differently in a bucket, played out in a local folder."""
 
 import json
+import uuid
 
 import pytest
 from etils import epath
@@ -11,10 +12,18 @@ from siglip_jax.train.folder import RunFolder
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
+def bucket(tmp_path, tmp_path_factory, monkeypatch):
+    uploads = tmp_path_factory.mktemp("uploads")
+
+    def upload(path, text, encoding="utf-8"):
+        """A bucket shows the old object or the new one, and never an empty file between them."""
+        (whole := uploads / uuid.uuid4().hex).write_text(text, encoding)
+        whole.replace(path)
+
+    monkeypatch.setattr(type(epath.Path(tmp_path)), "write_text", upload)
     monkeypatch.setattr(lock, "is_remote", lambda _: True)
     monkeypatch.setattr(metrics, "is_remote", lambda _: True)
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.5)
     return epath.Path(tmp_path)
 
 
