@@ -58,7 +58,7 @@ class Checkpoints(contextlib.AbstractContextManager):
         self._directory = _directory(folder)
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         handlers = {name: _arrays_handler() for name in ("weights", "trainer")}
-        self._manager = ocp.CheckpointManager(
+        self._manager = _Manager(
             self._directory,
             options=options,
             item_handlers=handlers | {"progress": ocp.JsonCheckpointHandler()},
@@ -101,6 +101,13 @@ class Checkpoints(contextlib.AbstractContextManager):
                 f"could not write a checkpoint in {self._directory}; the earlier ones are intact, "
                 f"and the same command resumes: {str(error).split(' [')[0]}"
             ) from error
+
+
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """Orbax would ask JAX from its background thread, naming a step that is long past. JAX
+        would take that for this host's progress, and the hosts would not stop at the same step."""
+        return False
 
 
 def _arrays_handler() -> Any:

@@ -1,6 +1,7 @@
 """Starting and stopping together with the other hosts."""
 
 import contextlib
+import itertools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,10 @@ from siglip_jax.sharding import failing_together
 from siglip_jax.train.config import ClusterConfig
 
 T = TypeVar("T")
+
+# JAX stops the hosts at the count after the highest that it has seen, or at 1 if it has seen none.
+# So this counts the process's own steps: a resumed run's would start beyond that.
+_steps_made = itertools.count(1)
 
 
 def join_cluster(config: ClusterConfig) -> None:
@@ -42,16 +47,16 @@ def on_lead_host(function: Callable[..., T], *arguments: Any) -> T | None:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], bool]]:
-    """Gives `should_stop(step)`, which after a SIGTERM is true at the same step on all hosts."""
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Gives a check for each step's end. After a SIGTERM it is true at one step on all hosts."""
     if jax.distributed.is_initialized():  # JAX catches the signal, and agrees on a step.
-        yield multihost_utils.reached_preemption_sync_point
+        yield lambda: multihost_utils.reached_preemption_sync_point(next(_steps_made))
         return
     requested = threading.Event()
     is_main = threading.current_thread() is threading.main_thread()
     previous: Any = signal.signal(signal.SIGTERM, lambda *_: requested.set()) if is_main else None
     try:
-        yield lambda _: requested.is_set()
+        yield requested.is_set
     finally:
         if is_main:
             signal.signal(signal.SIGTERM, previous)

@@ -43,6 +43,6 @@ def run_steps(plan: Plan, run: Run, feed: Feed, policies: Policies, hooks: Seque
             (step, run.step_bytes), run.step_flops = compiled[kind], step_flops(now, batch)
             run.state, metrics = step(state, batch)
             run.step, run.batch_size = run.step + 1, len(batch.valid)
-            run.ending = should_stop(run.step) or run.step == plan.steps
+            run.ending = should_stop() or run.step == plan.steps
             for hook in hooks:
                 hook(run, batch, metrics)

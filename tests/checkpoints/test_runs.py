@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 
 from siglip_jax.checkpoints.runs import MIN_PIECE_BYTES, Checkpoints
 from siglip_jax.errors import UserError
@@ -24,6 +25,16 @@ def test_only_large_arrays_are_written_in_pieces(tmp_path, caplog, size, pieces)
         weights, _, progress = checkpoints.restore(1, arrays, arrays)
     np.testing.assert_array_equal(weights["array"], np.arange(size))
     assert progress == {"at": 1}
+
+
+def test_saving_leaves_the_count_of_steps_to_the_trainer(tmp_path, monkeypatch):
+    """From that count the hosts agree where to stop after a SIGTERM."""
+    counted = []
+    monkeypatch.setattr(multihost_utils, "reached_preemption_sync_point", counted.append)
+    with Checkpoints(tmp_path, keep=1) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, replicated(8), replicated(8), {})
+    assert counted == []
 
 
 def test_another_shape_is_refused(tmp_path):

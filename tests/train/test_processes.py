@@ -46,6 +46,8 @@ def launch(table):
                 *small.flags(settings | cluster | place | (changes or {})),
             ]
             environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            if hosts > 1:  # On a CPU each waiting collective holds a thread, and two run out.
+                environment["PJRT_NPROC"] = "32"
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             processes.append(subprocess.Popen(list(map(str, command)), env=environment, **pipes))
         try:
@@ -145,8 +147,12 @@ def test_two_hosts_stop_together_and_resume_on_any_topology(launch, unbroken, tm
     assert_same_course(whole, unbroken)
 
     assert launch(stopped, **two_by_two, fault=("terminate", 4))[0] == [0, 0]
-    assert 4 < latest_step(stopped) < 12
+    assert 4 < (saved := latest_step(stopped)) < 11
     subprocess.run(["cp", "-r", stopped, moved], check=True)
+
+    # The signal comes before the first step of this process.
+    assert launch(stopped, **two_by_two, fault=("terminate", saved))[0] == [0, 0]
+    assert latest_step(stopped) == saved + 1
 
     assert launch(stopped, **two_by_two)[0] == [0, 0]
     assert small.rows(stopped) == small.rows(whole)
