@@ -111,8 +111,11 @@ class _Manager(ocp.CheckpointManager):
 
 
 def _arrays_handler() -> Any:
-    handler = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=MIN_PIECE_BYTES)
-    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, handler))
+    handlers = ocp.type_handlers
+    registry = handlers.create_type_handler_registry(
+        (jax.Array, handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=MIN_PIECE_BYTES)),
+        (np.ndarray, handlers.NumpyHandler()),
+    )
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 
 
