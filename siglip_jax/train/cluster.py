@@ -22,8 +22,14 @@ _steps_made = itertools.count(1)
 
 def join_cluster(config: ClusterConfig) -> None:
     """Must come before anything else uses a device."""
-    if jax.distributed.is_initialized():
-        return
+    if not jax.distributed.is_initialized():
+        _connect(config)
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Loaded from the cache, a CPU program starts its collectives in any order, and can hang.
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _connect(config: ClusterConfig) -> None:
     if config.auto:
         jax.distributed.initialize()
     elif config.coordinator:

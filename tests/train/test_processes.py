@@ -46,8 +46,8 @@ def launch(table):
                 *small.flags(settings | cluster | place | (changes or {})),
             ]
             environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-            if hosts > 1:  # On a CPU each waiting collective holds a thread, and two run out.
-                environment["PJRT_NPROC"] = "32"
+            if hosts > 1:
+                environment["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder).with_name("cache"))
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             processes.append(subprocess.Popen(list(map(str, command)), env=environment, **pipes))
         try:
@@ -145,6 +145,7 @@ def test_two_hosts_stop_together_and_resume_on_any_topology(launch, unbroken, tm
     whole, stopped, moved = (tmp_path / name for name in ("whole", "stopped", "moved"))
     assert launch(whole, **two_by_two)[0] == [0, 0]
     assert_same_course(whole, unbroken)
+    assert not list(tmp_path.glob("cache/*"))  # The next launch could hang on these programs.
 
     assert launch(stopped, **two_by_two, fault=("terminate", 4))[0] == [0, 0]
     assert 4 < (saved := latest_step(stopped)) < 11
