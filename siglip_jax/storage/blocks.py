@@ -1,9 +1,11 @@
 """Reading a remote file in large blocks, ahead of its reader."""
 
+import contextlib
+import contextvars
 import errno
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,7 +13,20 @@ from siglip_jax.storage.background import in_background
 
 BLOCK = 4 << 20  # bytes in one request
 MAX_AHEAD = 8  # blocks on their way at once
-MAX_KEPT = MAX_AHEAD + 4  # Parquet is read at two places in turn: its pictures and its captions.
+MAX_AHEAD_IN_ALL = 32  # for files that are read side by side
+PLACES = 2  # Parquet is read at two places in turn: its pictures and its captions.
+
+_most_ahead = contextvars.ContextVar("most_ahead", default=MAX_AHEAD)
+
+
+@contextlib.contextmanager
+def one_of(files: int) -> Iterator[None]:
+    """A file that is opened in here is read beside so many, and keeps few blocks in memory."""
+    token = _most_ahead.set(min(MAX_AHEAD, MAX_AHEAD_IN_ALL // files))
+    try:
+        yield
+    finally:
+        _most_ahead.reset(token)
 
 
 class BlockReader(io.RawIOBase):
@@ -22,7 +37,7 @@ class BlockReader(io.RawIOBase):
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, first: bytes):
         self._fetch, self._size = fetch, size
-        self._position = 0
+        self._position, self._most_ahead = 0, _most_ahead.get()
         self._blocks: dict[int, Future[bytes]] = {0: Future()}  # the least recently wanted first
         self._blocks[0].set_result(first)
         self._streaks = {-1: 0}  # for each block read so far, how many in a row led up to it
@@ -60,7 +75,7 @@ class BlockReader(io.RawIOBase):
 
     def _read_ahead(self, number: int) -> None:
         streak = self._streaks[number] = self._streaks.get(number - 1, -1) + 1
-        last = min(number + min(4 * streak, MAX_AHEAD), (self._size - 1) // BLOCK)
+        last = min(number + min(4 * streak, self._most_ahead), (self._size - 1) // BLOCK)
         for later in range(number + 1, last + 1):
             self._request(later)
 
@@ -68,6 +83,6 @@ class BlockReader(io.RawIOBase):
         start, end = number * BLOCK, min((number + 1) * BLOCK, self._size)
         block = self._blocks.pop(number, None) or in_background(self._fetch, start, end)
         self._blocks[number] = block
-        if len(self._blocks) > MAX_KEPT:
+        if len(self._blocks) > PLACES + self._most_ahead * 5 // 4:
             del self._blocks[next(iter(self._blocks))]
         return block

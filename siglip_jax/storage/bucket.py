@@ -1,9 +1,10 @@
 """A path in a bucket. Every request sees the bucket as it is now, and outlasts an outage."""
 
 import contextlib
+import errno
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, Self
 
@@ -61,6 +62,14 @@ class BucketPath(Path):
 
     def iterdir(self) -> Iterator[Self]:
         return (self / name for name in self._below(self._ask("ls", detail=False)))
+
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        """From one listing, rather than a request for each."""
+        listing = self._ask("ls", detail=True)
+        sizes = {entry["name"].rpartition("/")[2]: int(entry["size"]) for entry in listing}
+        if missing := set(names) - sizes.keys():
+            raise FileNotFoundError(errno.ENOENT, "No such file", str(self / min(missing)))
+        return [sizes[name] for name in names]
 
     def tree(self, unwanted: Callable[[str], bool]) -> Tree:
         return Tree([name for name in self._below(self._ask("find")) if not name.endswith("/")])

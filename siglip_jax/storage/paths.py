@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from etils.epath.gpath import PosixGPath
@@ -59,6 +59,10 @@ class Path(PosixGPath):
             found = []
         for path in found:
             yield from path.glob(rest) if rest else [path]
+
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        """The bytes in these files of this folder."""
+        return [os.path.getsize(os.path.join(self, name)) for name in names]
 
     def takes_files(self) -> bool:
         """Whether this folder needs no making before a file is written in it."""
