@@ -1,20 +1,26 @@
 """One ordered pass over a source, with exact preprocessing."""
 
 import collections
+import dataclasses
+import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from siglip_jax.data.images import BadImage, ImageSpec, load_pixels
 from siglip_jax.data.records import Record, Source, content_id
 from siglip_jax.data.skips import SkipLog
+from siglip_jax.storage import is_remote
+from siglip_jax.storage.background import in_background
+from siglip_jax.workers.job import Job
+
+T = TypeVar("T")
 
 PROBE = 1000  # records searched for a usable pair
-CHUNK = 16  # records for each task, so that handing them to a thread costs little
+CHUNK = 16  # records for each call, so that handing them to a worker costs little
 
 
 class ImageBatch(NamedTuple):
@@ -64,8 +70,8 @@ def batch_records(
     """`ordered_batches` for any selection of records. Only the last batch can be short."""
 
     def usable() -> Iterator[tuple[Record, Loaded]]:
-        pairs = load_all(records, lambda data: load_pixels(data, image_spec), captioned, batch_size)
-        for record, loaded in pairs:
+        decode = functools.partial(load_pixels, spec=image_spec)
+        for record, loaded in load_all(records, decode, captioned, batch_size):
             if loaded.fault and skipped is not None:
                 skipped.add(record.name, loaded.fault)
             if not loaded.fault and loaded.image_id not in withheld:
@@ -103,25 +109,36 @@ def load(record: Record, decode: Decoder | None, captioned: bool = True) -> Load
 def load_all(
     records: Iterable[Record], decode: Decoder | None, captioned: bool = True, ahead: int = 0
 ) -> Iterator[tuple[Record, Loaded]]:
-    """`load` on all cores, in order, working at least `ahead` records ahead of the caller."""
-
-    def load_chunk(chunk: list[Record]) -> list[tuple[Record, Loaded]]:
-        return [(record, load(record, decode, captioned)) for record in chunk]
-
-    records, pool = iter(records), ThreadPoolExecutor(core_count())
-    pending: collections.deque[Future] = collections.deque()
-    try:
-        while chunk := list(itertools.islice(records, CHUNK)):
-            pending.append(pool.submit(load_chunk, chunk))
-            if len(pending) > max(core_count(), ahead // CHUNK):
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return map_records(functools.partial(load, decode=decode, captioned=captioned), records, ahead)
 
 
-def core_count() -> int:
-    """The cores that this process may use."""
-    has_affinity = hasattr(os, "sched_getaffinity")  # macOS has none
-    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+def map_records(
+    function: Callable[[Record], T], records: Iterable[Record], ahead: int = 0
+) -> Iterator[tuple[Record, T]]:
+    """On all cores, in order, working at least `ahead` records ahead of the caller.
+
+    Workers import the module of `function`, which should therefore not import JAX.
+    """
+    records = iter(records)
+    pending: collections.deque[tuple[list[Record], Future[list[T]]]] = collections.deque()
+    with Job(function) as job:
+        while (chunk := list(itertools.islice(records, CHUNK))) or pending:
+            if chunk:
+                pending.append((chunk, job.submit(_map_chunk, chunk)))
+            if not chunk or len(pending) > max(2 * job.width, ahead // CHUNK):
+                done, results = pending.popleft()
+                yield from zip(done, results.result(), strict=True)
+
+
+def _map_chunk(function: Callable[[Record], T], chunk: list[Record]) -> list[T]:
+    return list(map(function, with_downloads_begun(chunk)))
+
+
+def with_downloads_begun(records: Iterable[Record]) -> list[Record]:
+    """Pictures that are files in a bucket are asked for all at once."""
+    return [
+        dataclasses.replace(record, image=in_background(record.read).result)
+        if isinstance(record.image, str) and is_remote(record.image)
+        else record
+        for record in records
+    ]

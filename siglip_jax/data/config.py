@@ -43,8 +43,11 @@ class DataConfig(SourceOptions):
     crop: float = 1.0  # the least share of the area that a random crop keeps; 1 is no crop
     flip: bool = False  # mirror half of the pictures
     stratify: bool = False  # draw every class equally often
-    shuffle_buffer: int = 5000  # records; for tar, TFRecord and Parquet shards
-    workers: int | None = None  # decoding threads; by default one for each core
+    # Of tar, TFRecord and Parquet shards: the most records that are shuffled together, and the most
+    # memory for those and the next.
+    shuffle_buffer: int = 250_000
+    shuffle_mib: int = 2048
+    workers: int | None = None  # processes; by default one for each core, once there is much to do
     max_skip_rate: float = 0.1  # training stops when a larger share of records is unusable
 
     def __post_init__(self) -> None:
@@ -54,7 +57,8 @@ class DataConfig(SourceOptions):
         require(self.checked_records >= 1, "data.checked_records must be at least 1")
         require(0 < self.crop <= 1, "data.crop must be above 0 and at most 1")
         require(self.shuffle_buffer >= 1, "data.shuffle_buffer must be at least 1")
-        require(self.workers is None or self.workers >= 1, "data.workers must be at least 1")
+        require(self.shuffle_mib >= 1, "data.shuffle_mib must be at least 1")
+        require((self.workers or 0) >= 0, "data.workers must be at least 0")
         require(0 <= self.max_skip_rate <= 1, "data.max_skip_rate must be between 0 and 1")
         for weight in self.mixture.values():
             require(0 < weight < math.inf, "data.mixture weights must be positive")

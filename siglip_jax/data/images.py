@@ -1,9 +1,8 @@
-"""Decode pictures: exactly for evaluation, and with a crop at reduced size for training."""
+"""Decode and resize pictures exactly, for evaluation and inference."""
 
 import dataclasses
-import math
 import os
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from PIL import Image
@@ -42,27 +41,9 @@ class ImageSpec:
             raise UserError(f"resample must be {' or '.join(FILTERS)}, not {self.resample!r}")
 
 
-class Crop(NamedTuple):
-    """A part of the upright picture, in fractions of its sides."""
-
-    left: float = 0.0
-    top: float = 0.0
-    width: float = 1.0
-    height: float = 1.0
-
-
 def load_pixels(image: ImageInput, spec: ImageSpec) -> np.ndarray:
     """The whole picture, fully decoded, as uint8 [size, size, 3]."""
     return np.asarray(load_image(image).resize((spec.size, spec.size), FILTERS[spec.resample]))
-
-
-def load_training_pixels(image: ImageInput, spec: ImageSpec, crop: Crop) -> np.ndarray:
-    """A crop as uint8 [size, size, 3]. JPEGs are decoded no larger than the crop needs."""
-    picture = load_image(image, min_side=math.ceil(spec.size / min(crop.width, crop.height)))
-    width, height = picture.size
-    right, bottom = min(crop.left + crop.width, 1), min(crop.top + crop.height, 1)
-    box = (crop.left * width, crop.top * height, right * width, bottom * height)
-    return np.asarray(picture.resize((spec.size, spec.size), FILTERS[spec.resample], box))
 
 
 def load_image(image: ImageInput, *, min_side: int | None = None) -> Image.Image:

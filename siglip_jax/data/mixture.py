@@ -36,6 +36,11 @@ def mix(parts: Sequence[Source], weights: Sequence[float]) -> Source:
     return parts[0] if len(parts) == 1 else Mixture(parts, weights)
 
 
+def parts_of(train: Source) -> tuple[Sequence[Source], Sequence[float]]:
+    """With their weights."""
+    return (train.parts, train.weights) if isinstance(train, Mixture) else ([train], [1.0])
+
+
 def mixture_records(part: int, records: Iterable[Record]) -> Iterator[Record]:
     """With indices that no other part's records have."""
     return (dataclasses.replace(record, index=part << 54 | record.index) for record in records)

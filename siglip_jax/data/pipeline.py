@@ -3,24 +3,39 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-import grain
-from grain.experimental import ThreadPrefetchIterDataset
+import numpy as np
+from grain.experimental import ThreadPrefetchDatasetIterator
 
-from siglip_jax.data.batches import require_usable_pair
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.images import ImageSpec
-from siglip_jax.data.loading import Loader, TrainBatch
-from siglip_jax.data.records import IndexedSource, Source
-from siglip_jax.data.sampling import Position, Sampler, parts_of
+from siglip_jax.data.loading import Loader, Rows
+from siglip_jax.data.order.sampling import Position, Sampler
+from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
+from siglip_jax.data.supply import check_supply
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
+from siglip_jax.workers.arrays import SharedArrays, Slot
+from siglip_jax.workers.job import Job
 
-__all__ = ["TrainBatch", "training_batches"]
-
-PREFETCH = 3  # batches
+PREFETCH = 2  # batches that wait their turn, besides one that is being drawn
+ROWS_A_CALL = range(16, 128)  # Fewer would cost the trainer time, and more would leave cores idle.
 SKIP_WINDOW = range(1000, 20_000)  # the least and most records that a skip rate is taken over
+
+
+class TrainBatch(NamedTuple):
+    pixels: np.ndarray | None  # uint8 [n, size, size, 3]
+    tokens: np.ndarray  # int32 [n, length]
+    image_ids: np.ndarray  # uint64 [n]: equal for copies of a file
+    text_ids: np.ndarray  # uint64 [n]: equal for the same tokens, or the same class
+    labels: np.ndarray  # int [n]: the class, or -1
+    valid: np.ndarray  # bool [n]: False for a row of padding
+    names: list[str]
+    skipped: list[tuple[str, str]]  # the name of each unusable record, and the reason
+    position: Position  # of this host, after this batch
 
 
 def training_batches(
@@ -40,34 +55,71 @@ def training_batches(
     """This host's rows of every global batch, from the start or from every host's `position`.
 
     In sources with random access, the global sequence of examples, with their crops and captions,
-    depends on the seed alone. An unusable record leaves a row of padding. Close the result.
+    depends on the seed alone. No batch depends on the number of workers. An unusable record leaves
+    a row of padding. Close the result.
     `screen` may find more of a batch's records unusable, and they count as the others do.
     """
     if batch_size < 1 or batch_size % hosts:
         raise UserError(f"batch_size {batch_size} is not a positive multiple of {hosts} hosts")
-    _check_supply(train, batch_size, host, hosts)
-    sampler = Sampler(train, config, batch_size, seed, host, hosts)
-    if positions:
-        sampler.restore(positions)
-    loader = Loader(train, config, image_spec if decode else None, tokenizer)
-    return _within_skip_rate(_prefetched(sampler, loader), screen, config.max_skip_rate)
+    check_supply(train, batch_size)
+    spec = image_spec if decode else None
+    with contextlib.ExitStack() as jobs:
+
+        def start_job(target: Any) -> Job:
+            return jobs.enter_context(Job(target, config.workers))
+
+        sampler = Sampler(train, config, batch_size, seed, host, hosts, start_job)
+        if positions:
+            sampler.restore(positions)
+        loader = Loader(train, config, spec, tokenizer, former_pixels=sampler.former_pixels)
+        batches = _Batches(sampler, start_job(loader), spec, jobs.pop_all())
+    return _within_skip_rate(batches.prefetched(), screen, config.max_skip_rate)
 
 
-class _Draws(grain.IterDataset):
-    def __init__(self, sampler: Sampler):
-        super().__init__()
-        self.sampler = sampler
-
-    def __iter__(self) -> Sampler:
-        return self.sampler
+class _Begun(NamedTuple):
+    calls: list[Future[Rows]]
+    pixels: Slot | None
+    position: Position
 
 
-def _prefetched(sampler: Sampler, loader: Loader) -> Generator[TrainBatch, None, None]:
-    """Reading, decoding and training each have a thread, so that they overlap."""
-    draws = ThreadPrefetchIterDataset(_Draws(sampler), prefetch_buffer_size=1)
-    batches = ThreadPrefetchIterDataset(draws.map(loader), prefetch_buffer_size=PREFETCH)
-    with loader.pool, contextlib.closing(iter(batches)) as iterator:
-        yield from iterator
+class _Batches:
+    """A thread draws each batch and has the workers begin it, some rows each, in one array."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        loaders: Job[Loader],
+        spec: ImageSpec | None,
+        jobs: contextlib.ExitStack,
+    ):
+        self._sampler, self._loaders, self._jobs = sampler, loaders, jobs
+        self._arrays = SharedArrays((sampler.rows, spec.size, spec.size, 3)) if spec else None
+        share = -(-sampler.rows // loaders.width)
+        self._rows = min(max(share, ROWS_A_CALL.start), ROWS_A_CALL.stop)
+
+    def prefetched(self) -> Generator[TrainBatch, None, None]:
+        begun = ThreadPrefetchDatasetIterator(self, PREFETCH)
+        with contextlib.closing(begun), self._jobs:  # Ending the jobs frees a thread that waits.
+            yield from map(self._finish, begun)
+
+    def __next__(self) -> _Begun:
+        draw, position = self._sampler.draw()
+        slot = self._arrays.reserve() if self._arrays else None
+        calls = [
+            self._loaders.submit(Loader.load, draw.rows(i, i + self._rows), slot and slot.file, i)
+            for i in range(0, self._sampler.rows, self._rows)
+        ]
+        return _Begun(calls, slot, position)
+
+    def get_state(self) -> dict[str, Any]:
+        """grain would copy it for each batch, which instead carries its own position."""
+        return {}
+
+    def _finish(self, begun: _Begun) -> TrainBatch:
+        *arrays, names, skipped = zip(*(call.result() for call in begun.calls), strict=True)
+        pixels = self._arrays.hand_over(begun.pixels) if self._arrays and begun.pixels else None
+        lists = (list(itertools.chain(*parts)) for parts in (names, skipped))
+        return TrainBatch._make([pixels, *map(np.concatenate, arrays), *lists, begun.position])
 
 
 def _within_skip_rate(
@@ -91,23 +143,3 @@ def _within_skip_rate(
             if seen >= SKIP_WINDOW.stop:
                 skipped, seen = SkipLog(keep=1), 0
             yield batch
-
-
-def _check_supply(train: Source, batch_size: int, host: int, hosts: int) -> None:
-    supply = 0
-    for part in parts_of(train)[0]:
-        require_usable_pair(part)
-        if isinstance(part, IndexedSource):
-            supply += part.size
-            continue
-        # A stream is counted only as far as one batch, and other hosts' shares are taken as equal.
-        share = sum(1 for _ in itertools.islice(part.records(host, hosts), batch_size))
-        if not share:
-            raise UserError(f"{part.name} has no records for host {host}: use fewer hosts")
-        supply += part.size or share * hosts
-    if supply < batch_size:
-        raise UserError(
-            f"{train.name} has {supply:,} pairs to train on"
-            f"{' besides those kept for evaluation' if train.withheld else ''}, "
-            f"fewer than one batch of {batch_size:,}: lower batch_size"
-        )

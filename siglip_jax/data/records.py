@@ -7,6 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,6 +16,7 @@ from siglip_jax.data.classes import Labels, find_classes
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.images import BadImage, read_image_file
 from siglip_jax.errors import UserError
+from siglip_jax.storage import Path
 from siglip_jax.storage.background import in_background
 
 OPENED_AHEAD = 2  # shards
@@ -159,40 +161,56 @@ class IndexedSource(Source):
             yield from self.take(indices[start : start + chunk])
 
 
+class Mark(NamedTuple):
+    """A place in a shard at which reading can begin."""
+
+    position: int = 0  # of the first record from there
+    offset: int = 0  # in bytes
+
+
 class ShardedSource(Source):
     """A source whose files are read from front to back."""
+
+    most_open = 64  # shards that training reads side by side
 
     def __init__(self, name: str, options: SourceOptions, shards: Sequence[str]):
         super().__init__(name, options)
         self.shards = shards
 
     @abc.abstractmethod
-    def read_shard(self, shard: int) -> Iterator[Record]: ...
+    def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
+        """Each record, with the last mark that is not beyond it."""
+
+    def read_shard(self, shard: int) -> Iterator[Record]:
+        return (record for record, _ in self.read_from(shard, Mark()))
+
+    @functools.cached_property
+    def shard_sizes(self) -> list[int]:
+        """In bytes."""
+        sizes: list[int] = []
+        for folder, paths in itertools.groupby(self.shards, os.path.dirname):
+            sizes += Path(folder).sizes(list(map(os.path.basename, paths)))
+        return sizes
 
     def shards_of(self, host: int, hosts: int) -> range:
         count = len(self.shards)
         return range(host, count, hosts) if count >= hosts else range(count)
 
-    def read_shares(
-        self, shards: Sequence[int], host: int, hosts: int
-    ) -> Iterator[Iterator[Record]]:
-        """This host's part of each of `shards`: with fewer shards than hosts, they take turns
-        within each. The next are opened meanwhile, since a bucket is slow to begin."""
+    def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
+        """With fewer shards than hosts, they take turns within each. The next are opened
+        meanwhile, since a bucket is slow to begin."""
 
         def opened(shard: int) -> Iterator[Record]:
             first, step = (0, 1) if len(self.shards) >= hosts else ((host + shard) % hosts, hosts)
             records = itertools.islice(self.read_shard(shard), first, None, step)
             return itertools.chain(list(itertools.islice(records, 1)), records)
 
+        shards = self.shards_of(host, hosts)
         pending: list[Future[Iterator[Record]]] = []
         for turn in range(len(shards)):
             wanted = shards[turn + len(pending) : turn + 1 + min(turn + 1, OPENED_AHEAD)]
             pending += [in_background(opened, shard) for shard in wanted]
-            yield pending.pop(0).result()
-
-    def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
-        shares = self.read_shares(self.shards_of(host, hosts), host, hosts)
-        return itertools.chain.from_iterable(shares)
+            yield from pending.pop(0).result()
 
     def sample(self, limit: int) -> Iterator[Record]:
         return itertools.islice(self.records(), limit)
@@ -213,3 +231,7 @@ class ShardedSource(Source):
     @staticmethod
     def shard_of(index: int) -> int:
         return index >> 32
+
+    @staticmethod
+    def position_of(index: int) -> int:
+        return index & 0xFFFF_FFFF

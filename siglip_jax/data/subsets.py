@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from siglip_jax.data.records import IndexedSource, Record, ShardedSource, Source, content_id
+from siglip_jax.data.records import IndexedSource, Mark, Record, ShardedSource, Source, content_id
 
 # A sample of a stream is drawn from at least so many records, at the start of so many shards.
 SAMPLED_RECORDS, SAMPLED_SHARDS = 20_000, 32
@@ -102,9 +102,10 @@ class ShardsWithout(ShardedSource):
         super().__init__(whole.name, whole.options, whole.shards)
         _read_as(self, whole)
         self.whole, self.indices, self.pictures = whole, indices, pictures
+        self.most_open = whole.most_open
 
-    def read_shard(self, shard: int) -> Iterator[Record]:
-        return filter(self._keeps, self.whole.read_shard(shard))
+    def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
+        return (pair for pair in self.whole.read_from(shard, start) if self._keeps(pair[0]))
 
     def _keeps(self, record: Record) -> bool:
         if record.index in self.indices:

@@ -2,30 +2,25 @@
 
 import dataclasses
 import functools
-import io
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
-from siglip_jax.data.batches import core_count
-from siglip_jax.data.images import BadImage, ImageSpec, load_image, load_pixels
+from siglip_jax.data.batches import map_records
+from siglip_jax.data.images import BadImage
 from siglip_jax.data.records import Record
 from siglip_jax.data.skips import SkipLog
 from siglip_jax.deploy.contents import Contents
 from siglip_jax.deploy.index import Index, Item
+from siglip_jax.deploy.looking import Look, digest_of, look_at
 from siglip_jax.deploy.removals import items_within, refuse_surprises
 from siglip_jax.errors import UserError
 from siglip_jax.inference import Model
 
-T = TypeVar("T")
-
 BATCH_SIZE = 256  # records; a kill loses no more work than this
-THUMBNAIL_SIDE = 160
 
 # Given what is being done and to how many records, a function to tell of each batch.
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], object]]]
@@ -98,7 +93,7 @@ def _survey(
     contents: Contents, records: Iterable[tuple[int, Record]], advance: Callable[[int], object]
 ) -> Outcomes:
     outcomes: Outcomes = {}
-    for batch in _look(_texts if contents.kind == "texts" else _picture, records):
+    for batch in _batches(records, None if contents.kind == "texts" else look_at):
         outcomes |= _without_pixels(batch)
         advance(len(batch))
     return outcomes
@@ -112,8 +107,8 @@ def _embed_new(
     advance: Callable[[int], object],
 ) -> Outcomes:
     outcomes: Outcomes = {}
-    decoded = functools.partial(_picture, spec=model.spec.image, known=known)
-    for batch in _look(_texts if index.header.kind == "texts" else decoded, records):
+    decoded = functools.partial(look_at, spec=model.spec.image, known=frozenset(known))
+    for batch in _batches(records, None if index.header.kind == "texts" else decoded):
         new = {
             found.item.digest: found
             for found in itertools.chain(*batch.values())
@@ -153,13 +148,18 @@ def _has_new(results: list[Item | Unusable], known: Container[bytes]) -> bool:
     return any(isinstance(result, Item) and result.digest not in known for result in results)
 
 
-def _look(
-    look_at: Callable[[Record], T], records: Iterable[tuple[int, Record]]
-) -> Iterator[dict[int, T]]:
-    remaining = iter(records)
-    with ThreadPoolExecutor(core_count()) as pool:
-        while batch := dict(itertools.islice(remaining, BATCH_SIZE)):
-            yield dict(zip(batch, pool.map(look_at, batch.values()), strict=True))
+def _batches(
+    records: Iterable[tuple[int, Record]], look: Callable[[Record], Look] | None
+) -> Iterator[dict[int, list[Found | Unusable]]]:
+    """What is found in each record: by a `look` at its picture, or else its texts."""
+    results = ((place, _texts(record)) for place, record in records)
+    if look:
+        numbered, again = itertools.tee(records)
+        looks = map_records(look, (record for _, record in again), BATCH_SIZE)
+        pairs = zip(looks, numbered, strict=True)
+        results = ((place, _picture(*looked)) for looked, (place, _) in pairs)
+    while batch := dict(itertools.islice(results, BATCH_SIZE)):
+        yield batch
 
 
 def _without_pixels(batch: dict[int, list[Found | Unusable]]) -> Outcomes:
@@ -171,32 +171,17 @@ def _without_pixels(batch: dict[int, list[Found | Unusable]]) -> Outcomes:
 
 def _texts(record: Record) -> list[Found | Unusable]:
     if record.texts:
-        return [Found(Item(record.name, text, _digest(text.encode()))) for text in record.texts]
+        return [Found(Item(record.name, text, digest_of(text.encode()))) for text in record.texts]
     if isinstance(record.image, BadImage):
         return [Unusable(record.name, record.image.reason)]
     return [Unusable(record.name, record.why_no_text, is_unread=False)]
 
 
-def _picture(
-    record: Record, spec: ImageSpec | None = None, known: Container[bytes] = ()
-) -> list[Found | Unusable]:
-    """It is decoded only for a `spec`, and if it has no vector yet."""
-    try:
-        encoded = record.read()
-        item = Item(record.name, next(iter(record.texts), None), _digest(encoded))
-        if spec is None or item.digest in known:
-            return [Found(item)]
-        picture = load_image(encoded)
-    except BadImage as error:
-        return [Unusable(record.name, error.reason)]
-    pixels, thumbnail = load_pixels(picture, spec), io.BytesIO()
-    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    picture.save(thumbnail, "JPEG")
-    return [Found(item, pixels, thumbnail.getvalue())]
-
-
-def _digest(content: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(content)
+def _picture(record: Record, look: Look) -> list[Found | Unusable]:
+    if look.fault:
+        return [Unusable(record.name, look.fault)]
+    item = Item(record.name, next(iter(record.texts), None), look.digest)
+    return [Found(item, look.pixels, look.thumbnail)]
 
 
 def _embed(index: Index, model: Model, new: list[Found]) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 import onnxruntime
 
 from siglip_jax.checkpoints.files import parsing
-from siglip_jax.data.batches import core_count
 from siglip_jax.errors import require
 from siglip_jax.inference.runtime import Items, Prepare, Tower, rows_that_fit
 from siglip_jax.models.config import ModelConfig
 from siglip_jax.storage import Path
+from siglip_jax.workers.cores import core_count
 
 INPUT_NAMES = {"image": "pixels", "text": "tokens"}
 ACTIVATIONS = 2**21  # elements of a batch's widest activation, which should stay in a core's caches

@@ -19,7 +19,7 @@ from siglip_jax.train.config import TrainConfig
 from siglip_jax.train.config_file import flatten, load_config, to_yaml, with_settings
 from siglip_jax.train.inputs import Inputs
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # Where the shipped configs have changed: for runs up to each format version, a key's value then
 # and now. Such a run keeps the former, so that the command that began it still resumes it.
@@ -27,10 +27,10 @@ FORMER_SETTINGS = [
     (1, "model.tokenizer", None, "google/siglip-base-patch16-224"),
     (1, "model.text.length", None, 16),
     (1, "data.holdout", 0.0, "auto"),
-    (1, "data.shuffle_buffer", 5000, 250_000),
     (2, "data.holdout", 0.1, "auto"),
     (2, "data.holdout", 0.05, "auto"),
     (2, "data.checked_records", 20_000, 100_000),
+    (3, "data.shuffle_buffer", 5000, 250_000),
 ]
 
 # Keys, and sections, that may change when a run resumes. The sources may move too: what they hold
@@ -42,7 +42,7 @@ ADJUSTABLE = (
     *("compute.remat", "compute.unroll", "compute.fsdp", "compute.peak_tflops"),
     *("compute.attention", "compute.share_captions", "loss.backend"),
     *("data.source", "data.eval_source", "data.image_root", "data.tfds_dir"),
-    *("data.workers", "data.max_skip_rate", "eval_config"),
+    *("data.workers", "data.shuffle_mib", "data.max_skip_rate", "eval_config"),
 )
 EVALUATION = ("eval_limit", "eval_config", "data.eval_source")
 # Keys that an error in the data may tell the user to set.

@@ -43,6 +43,7 @@ from siglip_jax.train.report import write_report
 from siglip_jax.train.saving import restore_run, save_run
 from siglip_jax.train.scoring import Scorer
 from siglip_jax.train.state import create_state
+from siglip_jax.workers.pool import WorkersLost, worker_pool
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def train(config: TrainConfig, workdir: PathLike, *, accept_changes: bool = Fals
     join_cluster(config.cluster)
     folder = RunFolder(workdir)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(worker_pool(config.data.workers))  # for evaluation too
         with failing_together():
             config = folder.as_begun(config)
             inputs = Inputs(config)
@@ -196,7 +198,7 @@ def _train(
         profiler = Profiler(folder.tensorboard, run.step, config.profile_steps)
         try:
             run_steps(plan, run, feed, policies, [recorder, profiler, save])
-        except BadData:
+        except (BadData, WorkersLost):
             if unsaved and jax.process_count() == 1:  # Other hosts would be in the next step.
                 run.ending = True
                 save(run, unsaved, {})

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from siglip_jax.data.crops import Crop, load_training_pixels
 from siglip_jax.data.images import (
     BadImage,
-    Crop,
     ImageSpec,
     load_image,
     load_pixels,
-    load_training_pixels,
 )
 from tests.data.corpus import encode
 

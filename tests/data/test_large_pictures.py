@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from siglip_jax.data.images import Crop, ImageSpec, load_image, load_pixels, load_training_pixels
+from siglip_jax.data.crops import Crop, load_training_pixels
+from siglip_jax.data.images import ImageSpec, load_image, load_pixels
 from siglip_jax.data.pictures import decoding
 from tests.data.corpus import encode
 from tests.data.test_images import oriented

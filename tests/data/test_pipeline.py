@@ -8,7 +8,7 @@ from PIL import Image
 
 from siglip_jax.data import holdout
 from siglip_jax.data.config import DataConfig
-from siglip_jax.data.loading import random_crops
+from siglip_jax.data.crops import random_crops
 from siglip_jax.data.sources import open_splits
 from siglip_jax.errors import UserError
 from tests.data import corpus

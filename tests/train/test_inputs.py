@@ -210,7 +210,7 @@ def test_the_image_cache_follows_the_pictures(base, tmp_path, monkeypatch, short
     assert (outcome.scores["images"], outcome.scores.get("held_out")) == (8, None)
     assert len(safetensors.numpy.load_file(run / "image_cache.safetensors")["ids"]) == 32
 
-    monkeypatch.setattr("siglip_jax.data.loading.PICTURE_CACHE_BYTES", 0)
+    monkeypatch.setattr("siglip_jax.data.picture_cache.MAX_BYTES", 0)
     before_step(monkeypatch, 4, lambda: table(tmp_path, range(40, 80)))
     with pytest.raises(UserError, match="changed since the launch"):
         train(config(source, changes, steps=30), run)

@@ -1,7 +1,9 @@
 """Parquet files that hold the pictures themselves (the Hugging Face layout), or their paths."""
 
+import bisect
 import contextlib
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 
@@ -14,9 +16,12 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats.columns import Columns, find_columns
 from siglip_jax.data.formats.files import IMAGE_SUFFIXES, open_binary
 from siglip_jax.data.formats.tables import as_captions, as_text
-from siglip_jax.data.records import Record, ShardedSource, clean_captions
+from siglip_jax.data.records import Mark, Record, ShardedSource, clean_captions
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path
+
+READERS_BYTES = 2 << 30  # for the files that training reads side by side
+PAGE_ROWS = 1024  # the most pictures that writers put in a page, which is read whole
 
 
 class DamagedParquet(UserError):
@@ -36,13 +41,14 @@ class ParquetShards(ShardedSource):
         self.drops_nulls = not pa.types.is_struct(schema.field(self.columns.image).type)
         if self.drops_nulls and (_lists_downloads(schema) or self._has_nulls()):
             self.ignored = ("rows without a picture (failed downloads)",)
+        self.most_open = max(1, min(self.most_open, READERS_BYTES // _reader_bytes(shards[0])))
         if self.columns.labelled:
             self.own_labels = self._labels(schema.field(self.columns.text).type)
 
-    def read_shard(self, shard: int) -> Iterator[Record]:
-        path, row = self.shards[shard], 0
+    def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
+        path, row, mark = self.shards[shard], start.position, start
         try:
-            for batch in _batches(path, self.columns[:2], rows=64):
+            for batch, mark in _marked_batches(path, self.columns[:2], 64, row):
                 images, texts = _field(batch[0], "bytes"), as_captions(batch[1], path)
                 for image, text in zip(images.to_pylist(), texts.to_pylist(), strict=True):
                     name, index = f"{path}/{row}", self.record_index(shard, row)
@@ -50,11 +56,11 @@ class ParquetShards(ShardedSource):
                     if image is None and self.drops_nulls:
                         continue
                     if self.columns.labelled:
-                        yield self.class_record(name, index, image or b"", text)
+                        yield self.class_record(name, index, image or b"", text), mark
                     else:
-                        yield Record(name, index, image or b"", clean_captions(text))
+                        yield Record(name, index, image or b"", clean_captions(text)), mark
         except DamagedParquet:
-            yield self.damage(shard, row)
+            yield self.damage(shard, row), mark
 
     def _labels(self, kind: pa.DataType) -> Labels:
         if pa.types.is_nested(kind):
@@ -129,11 +135,34 @@ def _lists_downloads(schema: pa.Schema) -> bool:
 
 
 def _batches(path: str, names: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
+    return (batch for batch, _ in _marked_batches(path, names, rows, 0))
+
+
+def _marked_batches(
+    path: str, names: Sequence[str], rows: int, start: int
+) -> Iterator[tuple[pa.RecordBatch, Mark]]:
+    """From the batch whose mark has the position `start`. A mark's offset is an estimate."""
     with _open(path) as file:
         if not set(names) <= set(file.schema_arrow.names):
             raise UserError(f"{path} lacks one of the first file's columns: {', '.join(names)}")
-        for batch in file.iter_batches(rows, columns=names, use_threads=False):
-            yield batch.select(names)
+        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        firsts = [0, *itertools.accumulate(group.num_rows for group in groups)]
+        row_bytes = sum(group.total_byte_size for group in groups) / max(firsts[-1], 1)
+        for group in range(bisect.bisect(firsts, start) - 1, len(groups)):
+            row = firsts[group]
+            for batch in file.iter_batches(rows, [group], names, use_threads=False):
+                if row + len(batch) > start:
+                    skip = max(start - row, 0)
+                    yield batch.select(names)[skip:], Mark(row + skip, int(row * row_bytes))
+                row += len(batch)
+
+
+def _reader_bytes(path: str) -> int:
+    """About what an open file holds: a dictionary, and a page before and after decompressing."""
+    with _open(path) as file:
+        if not (file.num_row_groups and (group := file.metadata.row_group(0)).num_rows):
+            return 1
+        return 1 + 3 * group.total_byte_size * min(group.num_rows, PAGE_ROWS) // group.num_rows
 
 
 def _field(column: pa.Array, name: str) -> pa.Array:

@@ -1,14 +1,13 @@
 """Random access to the rows of a table of any size, at eight bytes of memory for each."""
 
-import os
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+
+from siglip_jax.workers.files import SharedFile
 
 SEPARATOR = b"\xff"  # never occurs in UTF-8
 PIECE = 65536  # rows that are copied at a time
@@ -33,25 +32,21 @@ class RowFile:
         def pieces() -> Iterator[pa.Array]:
             for first in range(0, len(wanted), PIECE):
                 bounds = starts[first : first + PIECE + 1]
-                file.seek(bounds[0])
-                content = file.read(bounds[-1] - bounds[0])
+                content = file.read(bounds[0], bounds[-1] - bounds[0])
                 buffers = [None, pa.py_buffer(bounds - bounds[0]), pa.py_buffer(content)]
                 rows = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
                 yield rows.filter(wanted[first : first + PIECE])
 
-        with file:
-            self._write(pieces())
+        self._write(pieces())
 
     def _write(self, pieces: Iterable[pa.Array]) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        self.file, end = SharedFile.on_disk(), 0
         lengths, digest = [np.zeros(1, np.int32)], xxhash.xxh3_128()
         for rows in filter(len, pieces):
             lengths.append(pc.binary_length(rows).to_numpy())
             content = memoryview(rows.buffers()[2])[: lengths[-1].sum()]
-            self.file.write(content)
+            end = self.file.write(end, [content])
             digest.update(content)
-        self.file.flush()
         self.starts = np.concatenate(lengths, dtype=np.int64)
         self.starts.cumsum(out=self.starts)
         self.digest = digest.digest()
@@ -62,7 +57,7 @@ class RowFile:
     def __getitem__(self, index: int) -> list[str]:
         """The path, then the texts."""
         start, end = self.starts[index : index + 2].tolist()
-        row = os.pread(self.file.fileno(), end - start, start)
+        row = self.file.read(start, end - start)
         return [cell.decode(errors="replace") for cell in row.split(SEPARATOR)[:-1]]
 
 

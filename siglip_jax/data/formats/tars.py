@@ -9,9 +9,10 @@ from siglip_jax.data.classes import LEAST_PROBE, Labels, probe_labels
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import captions, files
 from siglip_jax.data.formats.clip_benchmark import read_benchmark
-from siglip_jax.data.formats.tar_samples import DamagedTar, Sample, group_samples, read_members
+from siglip_jax.data.formats.tar_members import DamagedTar, read_members
+from siglip_jax.data.formats.tar_samples import Sample, group_samples
 from siglip_jax.data.images import BadImage
-from siglip_jax.data.records import Picture, Record, ShardedSource, clean_captions
+from siglip_jax.data.records import Mark, Picture, Record, ShardedSource, clean_captions
 from siglip_jax.errors import UserError
 
 MAX_PICTURE_BYTES = 256 << 20
@@ -44,19 +45,22 @@ class TarShards(ShardedSource):
         texts = "a caption on each line" if self.caption_a_line else "captions"
         self.layout = f"tar shards with {'labels' if self.own_labels else texts}"
 
-    def read_shard(self, shard: int) -> Iterator[Record]:
-        path, count = self.shards[shard], 0
+    def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
+        path, count, mark = self.shards[shard], start.position, start
         try:
-            for key, sample in self._samples(path, self._limit):
-                yield self._record(f"{path}/{key}", self.record_index(shard, count), sample)
+            for key, sample, offset in self._samples(path, self._limit, start.offset):
+                mark = mark if offset == mark.offset else Mark(count, offset)
+                yield self._record(f"{path}/{key}", self.record_index(shard, count), sample), mark
                 count += 1
         except DamagedTar:
-            yield self.damage(shard, count)
+            yield self.damage(shard, count), mark
 
-    def _samples(self, path: str, limit: Callable[[str], int]) -> Iterator[tuple[str, Sample]]:
+    def _samples(
+        self, path: str, limit: Callable[[str], int], start: int = 0
+    ) -> Iterator[tuple[str, Sample, int]]:
         chosen = list(filter(None, (self.options.image_column, self.options.text_column)))
         texts = {*self.caption_kinds, "json", "cls"}
-        return group_samples(read_members(path, limit), texts, chosen)
+        return group_samples(read_members(path, limit, start), texts, chosen)
 
     def _limit(self, name: str) -> int:
         """Files of other kinds, such as videos and arrays, are not read."""
@@ -77,13 +81,12 @@ class TarShards(ShardedSource):
 
         for path in self.shards:
             with contextlib.suppress(DamagedTar):  # which reading the shard will report
-                yield from (_label(sample) for _, sample in self._samples(path, limit))
+                yield from (_label(sample) for _, sample, _ in self._samples(path, limit))
 
     def _record(self, name: str, index: int, sample: Sample) -> Record:
-        found = "found " + ", ".join(f".{kind}" for kind in sorted(sample))
         picture = self._picture_kind(name, sample)
         if picture is None:
-            return Record(name, index, BadImage(f"no image ({found})"), ())
+            return Record(name, index, BadImage(f"no image ({_found(sample)})"), ())
         content = sample[picture]
         image: Picture = BadImage("image file above 256 MiB") if content is None else content
         if self.class_names:
@@ -101,7 +104,8 @@ class TarShards(ShardedSource):
         if texts is None:
             fix = "set class_names" if "cls" in sample else "set text_column"
             fix = fix if len(sample) > 1 else "pack each beside its picture, with tar --sort=name"
-            return Record(name, index, image, (), why_no_text=f"no caption ({found}: {fix})")
+            why = f"no caption ({_found(sample)}: {fix})"
+            return Record(name, index, image, (), why_no_text=why)
         return Record(name, index, image, texts)
 
     def _picture_kind(self, name: str, sample: Sample) -> str | None:
@@ -118,10 +122,14 @@ def described_samples(path: str, limit: int) -> int:
     kinds, count = {*files.CAPTION_SUFFIXES, "json", "cls"}, 0
     samples = group_samples(read_members(path, lambda _: 0), kinds, ())
     with contextlib.suppress(DamagedTar):
-        for _, sample in itertools.islice(samples, limit):
+        for _, sample, _ in itertools.islice(samples, limit):
             found = set(map(files.suffix, sample))
             count += bool(found & kinds and found & files.IMAGE_SUFFIXES)
     return count
+
+
+def _found(sample: Sample) -> str:
+    return "found " + ", ".join(f".{kind}" for kind in sorted(sample))
 
 
 def _label(sample: Sample) -> str:

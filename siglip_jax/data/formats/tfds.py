@@ -21,7 +21,14 @@ from siglip_jax.data.formats import files
 from siglip_jax.data.formats.columns import find_columns
 from siglip_jax.data.formats.split_names import choose_split, join_splits
 from siglip_jax.data.images import BadImage
-from siglip_jax.data.records import IndexedSource, Record, ShardedSource, Source, clean_captions
+from siglip_jax.data.records import (
+    IndexedSource,
+    Mark,
+    Record,
+    ShardedSource,
+    Source,
+    clean_captions,
+)
 from siglip_jax.errors import Outage, UserError
 from siglip_jax.storage import Path, absolute
 from siglip_jax.storage.reading import local_copy
@@ -143,18 +150,18 @@ class ArrayRecords(IndexedSource):
 class TFRecords(ShardedSource):
     def __init__(self, name: str, options: SourceOptions, parts: Sequence[Any], features: Any):
         super().__init__(name, options, [part.filename for part in parts])
-        first = itertools.chain.from_iterable(map(_read_tfrecord, self.shards))
+        first = (example for shard in self.shards for example, _ in _read_tfrecord(shard))
         self.examples, self.parts = Examples(self, features, first), parts
 
-    def read_shard(self, shard: int) -> Iterator[Record]:
-        part, count = self.parts[shard], 0
-        end = part.skip + part.take
-        for serialised in itertools.islice(_read_tfrecord(part.filename), part.skip, end):
-            name = f"{part.filename}/{part.skip + count}"
-            yield self.examples.record(name, self.record_index(shard, count), serialised)
+    def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
+        part, count, mark = self.parts[shard], start.position, start
+        examples, skip = _read_tfrecord(part.filename, start.offset), part.skip * (not start.offset)
+        for serialised, offset in itertools.islice(examples, skip, skip + part.take - count):
+            name, mark = f"{part.filename}/{part.skip + count}", Mark(count, offset)
+            yield self.examples.record(name, self.record_index(shard, count), serialised), mark
             count += 1
         if count < part.take:
-            yield self.damage(shard, count)
+            yield self.damage(shard, count), mark
 
 
 def _label(feature: Any) -> str | None:
@@ -162,17 +169,17 @@ def _label(feature: Any) -> str | None:
     return str(numbers[0]) if numbers else None
 
 
-def _read_tfrecord(path: str) -> Iterator[bytes]:
-    """Stops at a record that is cut short. (grain's reader opens local files only.)"""
+def _read_tfrecord(path: str, offset: int = 0) -> Iterator[tuple[bytes, int]]:
+    """Each record with its offset, up to one that is cut short. (grain's reads no bucket.)"""
     header = struct.Struct("<Q4x")  # the length and its checksum; another follows the content
     with files.open_binary(path) as file:
-        left = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        while left >= header.size:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(offset)
+        while offset + header.size <= size:
             (length,) = header.unpack(file.read(header.size))
-            left -= header.size + length + 4
-            if left >= 0:
-                yield file.read(length + 4)[:length]
+            start, offset = offset, offset + header.size + length + 4
+            if offset <= size:
+                yield file.read(length + 4)[:length], start
 
 
 def _leaves(feature: Any, key: str = "") -> Iterator[tuple[str, Any]]:

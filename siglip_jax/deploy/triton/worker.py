@@ -12,7 +12,6 @@ import numpy as np
 
 from siglip_jax.checkpoints.exports import Manifest
 from siglip_jax.checkpoints.files import check_version
-from siglip_jax.data.batches import core_count
 from siglip_jax.deploy.triton import orphans, relay
 from siglip_jax.deploy.triton.service import COUNTERS, Service
 from siglip_jax.deploy.triton.settings import Settings
@@ -20,6 +19,7 @@ from siglip_jax.errors import UserError, require
 from siglip_jax.inference import load
 from siglip_jax.inference.runtime import example_input
 from siglip_jax.storage import Path
+from siglip_jax.workers.cores import core_count
 
 
 def serve(line: Connection) -> None:

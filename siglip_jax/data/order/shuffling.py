@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from grain.experimental import index_shuffle
 
-from siglip_jax.data.records import IndexedSource, Record, content_id
+from siglip_jax.data.records import IndexedSource, content_id
 from siglip_jax.errors import UserError
 
 
@@ -18,25 +18,20 @@ class Permutations:
 
     def __getitem__(self, position: int) -> int:
         epoch, place = divmod(position, self.size)
-        seed = content_id(repr((self.key, epoch)).encode()) % 2**32
+        seed = _seed(self.key, epoch)
         if self.size < 1024:  # grain's cipher is slow on small ranges, and a poor shuffle of them
             return _small_permutation(self.size, seed)[place]
         return index_shuffle(place, max_index=self.size - 1, seed=seed, rounds=8)
 
 
 @functools.lru_cache(maxsize=4096)
+def _seed(key: tuple[int, ...], epoch: int) -> int:
+    return content_id(repr((key, epoch)).encode()) % 2**32
+
+
+@functools.lru_cache(maxsize=4096)
 def _small_permutation(size: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).permutation(size).tolist()
-
-
-class Shuffled:
-    """Every record once in each epoch."""
-
-    def __init__(self, source: IndexedSource, *key: int):
-        self.source, self.order = source, Permutations(source.size, *key)
-
-    def take(self, positions: Sequence[int]) -> list[Record]:
-        return self.source.take([self.order[position] for position in positions])
 
 
 class Stratified:
@@ -45,17 +40,13 @@ class Stratified:
     def __init__(self, source: IndexedSource, *key: int):
         if not source.class_names:
             raise UserError(f"data.stratify needs class labels, and {source.name} has captions")
-        self.source = source
         rows = np.argsort(source.labels, kind="stable")
         labels, starts = np.unique(source.labels[rows], return_index=True)
         groups = zip(labels.tolist(), np.split(rows, starts[1:]), strict=True)
         self.classes = [(g, Permutations(len(g), *key, label)) for label, g in groups if label >= 0]
         self.rounds = Permutations(len(self.classes), *key)
 
-    def take(self, positions: Sequence[int]) -> list[Record]:
-        return self.source.take([self._row(position) for position in positions])
-
-    def _row(self, position: int) -> int:
+    def __getitem__(self, position: int) -> int:
         rows, order = self.classes[self.rounds[position]]
         return int(rows[order[position // len(self.classes)]])
 

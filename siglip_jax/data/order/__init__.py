@@ -1,0 +1,1 @@
+"""Which record comes when in training. `sampling.Sampler` is the way in."""

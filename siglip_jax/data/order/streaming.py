@@ -1,0 +1,181 @@
+"""The order of training examples in shards: many read side by side, shuffled, and resumable."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from siglip_jax.data.order.pieces import Piece, Shares
+from siglip_jax.data.order.windows import Limit, WindowReader
+from siglip_jax.errors import UserError
+from siglip_jax.workers.files import SharedFile
+from siglip_jax.workers.job import Job
+
+FIRST_LIMIT = Limit(5000, 128 << 20)  # Windows double from here, so the first batch comes soon.
+SPARE_BYTES = 4 << 30  # after a piece's room in a window, for its last record; free if unused
+
+_window_numbers = itertools.count()
+
+
+class Place(NamedTuple):
+    """The start of a window, and all that it takes to read it."""
+
+    limit: Limit
+    window: int = 0  # its number
+    epoch: int = 0
+    opened: int = 0  # how many of the epoch's pieces
+    pieces: Sequence[Piece] = ()  # what is left of those
+    inherited: Sequence[Piece] | None = None  # from other hosts, in place of the epoch's own
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Place":
+        place = cls(**fields)
+        return place._replace(
+            limit=Limit(*place.limit),
+            pieces=[Piece(*piece) for piece in place.pieces],
+            inherited=place.inherited and [Piece(*piece) for piece in place.inherited],
+        )
+
+
+class Window:
+    """The next records of every open piece, in proportion to what is left, so all end together."""
+
+    def __init__(self, place: Place, readers: Job[WindowReader]):
+        self.place, self._readers = place, readers
+        self.number, self.file = next(_window_numbers), SharedFile.in_memory()
+        self._reads: list[Future[tuple[np.ndarray, Piece | None]]] = []
+        pieces, limit = place.pieces, place.limit
+        sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])
+        counts = sizes
+        if all(piece.marked_position and piece.marked_offset for piece in pieces):
+            counts = sizes * [piece.marked_position / piece.marked_offset for piece in pieces]
+        self._limits = [
+            Limit(math.ceil(limit.records * count), math.ceil(limit.bytes * size))
+            for count, size in zip(counts / counts.sum(), sizes / sizes.sum(), strict=True)
+        ]
+
+    def begin(self, share: float) -> None:
+        """Has at least this share of the pieces being read."""
+        pieces = self.place.pieces
+        for number in range(len(self._reads), min(math.ceil(share * len(pieces)), len(pieces))):
+            start = number * (self.place.limit.bytes + SPARE_BYTES)
+            arguments = pieces[number], self._limits[number], self.file, start, len(pieces)
+            lane = pieces[number].shard
+            self._reads.append(self._readers.submit(WindowReader.read, *arguments, lane=lane))
+
+    def finish(self) -> tuple[np.ndarray, list[Piece]]:
+        """Each record's offset and length, and what is left of the pieces."""
+        self.begin(1)
+        spans, rests = zip(*(read.result() for read in self._reads), strict=True)
+        return np.concatenate(spans), list(filter(None, rests))
+
+
+class Stream:
+    """One host's endless share of a sharded source.
+
+    It reads a group of shards side by side, a window at a time, and shuffles each window. The next
+    is read while one is used. The state is where the window began and how much of it has been used,
+    so resuming reads one window again. Nothing here depends on who does the reading.
+    """
+
+    def __init__(self, shares: Shares, host: int, limit: Limit, readers: Job[WindowReader]):
+        self.shares, self.host, self.limit, self._readers = shares, host, limit, readers
+        self._of_epoch = functools.lru_cache(1)(functools.partial(shares.of_epoch, host=host))
+        self._start_at(Place(Limit(*map(min, FIRST_LIMIT, limit))))
+
+    def take(self, count: int, windows: dict[int, SharedFile]) -> np.ndarray:
+        """The `places` of the next records. Their windows are added to `windows`."""
+        places = np.empty((count, 3), np.int64)
+        filled = 0
+        while filled < count:
+            if self._used >= len(self._spans):
+                self._advance()
+            spans = self._spans[self._used : self._used + count - filled]
+            places[filled : filled + len(spans), 0] = self._current.number
+            places[filled : filled + len(spans), 1:] = spans
+            windows[self._current.number] = self._current.file
+            filled, self._used = filled + len(spans), self._used + len(spans)
+        if count:  # Bit by bit, so that reading never holds up decoding, and done in good time.
+            self._next.begin(2 * self._used / len(self._spans))
+        return places
+
+    def state(self) -> dict[str, Any]:
+        if self._used >= len(self._spans):
+            return {"place": self._next.place._asdict(), "used": self._skip}
+        return {"place": self._current.place._asdict(), "used": self._used}
+
+    def restore(self, states: Sequence[dict[str, Any]]) -> None:
+        """Exact on the same hosts. Others share what was left when each one's window began."""
+        if len(states) != self.shares.hosts:
+            self.inherit(*self._left_by([Place.from_json(state["place"]) for state in states]))
+            return
+        place = Place.from_json(states[self.host]["place"])
+        inherited = place.inherited and self._still_there(place.inherited)
+        place = place._replace(pieces=self._still_there(place.pieces), inherited=inherited)
+        self._start_at(place, skip=states[self.host]["used"] if place.pieces else 0)
+
+    def inherit(self, pieces: Sequence[Piece], epoch: int) -> None:
+        """Finishes `epoch` with this host's share of `pieces`."""
+        mine = self.shares.divide(self._still_there(pieces), self.host)
+        last_of_round = epoch + (-epoch - 1) % self.shares.hosts
+        limit = Limit(*map(min, FIRST_LIMIT, self.limit))
+        self._start_at(Place(limit, epoch=last_of_round, inherited=mine))
+
+    def _start_at(self, place: Place, skip: int = 0) -> None:
+        self._current = self._next = Window(self._with_pieces(place), self._readers)
+        self._spans: np.ndarray = np.empty((0, 2), np.int64)  # of the current window, shuffled
+        self._used: int = 0
+        self._skip: int = skip  # records of the next window that were used before a resume
+
+    def _advance(self) -> None:
+        give_up = self._next.place.epoch + 2 * self.shares.hosts  # past a whole round
+        while self._used >= len(self._spans):
+            self._current, place = self._next, self._next.place
+            if place.epoch > give_up:
+                raise UserError(f"{self.shares.source.name} has no records left")
+            spans, rests = self._current.finish()
+            seed = [*self.shares.key, self.host, place.epoch, place.window]
+            self._spans = spans[np.random.default_rng(seed).permutation(len(spans))]
+            self._used, self._skip = self._skip, 0
+            limit = Limit(*(min(2 * a, b) for a, b in zip(place.limit, self.limit, strict=True)))
+            place = place._replace(limit=limit, window=place.window + 1, pieces=rests)
+            self._next = Window(self._with_pieces(place), self._readers)
+
+    def _with_pieces(self, place: Place) -> Place:
+        """Once a group has ended, opens the next. An epoch's groups are of about equal size."""
+        while not place.pieces:
+            pieces = self._of_epoch(place.epoch) if place.inherited is None else place.inherited
+            if (waiting := len(pieces) - place.opened) <= 0:
+                place = place._replace(epoch=place.epoch + 1, opened=0, inherited=None)
+                continue
+            groups = math.ceil(waiting / self.shares.source.most_open)
+            opened = place.opened + math.ceil(waiting / groups)
+            place = place._replace(opened=opened, pieces=pieces[place.opened : opened])
+        return place
+
+    def _left_by(self, places: Sequence[Place]) -> tuple[list[Piece], int]:
+        """What other hosts had yet to read, up to the end of the epoch that the foremost was in."""
+        theirs = Shares(self.shares.source, len(places), *self.shares.key)
+        last = max(place.epoch for place in places)
+        left: list[Piece] = []
+        for host, (_, _, epoch, opened, pieces, inherited) in enumerate(places):
+            left += pieces
+            left += (theirs.of_epoch(epoch, host) if inherited is None else inherited)[opened:]
+            for later in range(epoch + 1, last + 1):
+                left += theirs.of_epoch(later, host)
+        return left, last
+
+    def _still_there(self, pieces: Sequence[Piece]) -> list[Piece]:
+        """A mended source may have fewer shards, or shards in which a mark means nothing."""
+        sizes = self.shares.source.shard_sizes
+        return [
+            piece
+            if piece.size == sizes[piece.shard]
+            else piece._replace(size=sizes[piece.shard], marked_position=0, marked_offset=0)
+            for piece in pieces
+            if piece.shard < len(sizes)
+        ]

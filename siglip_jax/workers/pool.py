@@ -1,0 +1,233 @@
+"""Worker processes, and which call goes to which."""
+
+import collections
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, NamedTuple
+
+from siglip_jax.errors import Outage
+from siglip_jax.workers.cores import core_count
+from siglip_jax.workers.messages import Kind, Message, receive
+
+MOST_BY_DEFAULT = 64
+DEPTH = 2  # calls that a worker is given at a time, so that it never waits for the next
+REPLACEMENTS = 3  # of workers that die; a picture that crashes its decoder would go on for ever
+REPEAT_SECONDS = 60  # within which a warning is not repeated, since all workers meet an outage
+START = "import sys; sys.path[:] = sys.argv[2:]; import siglip_jax.workers.worker as worker; "
+START += "worker.main(int(sys.argv[1]))"
+# Each worker has one core, and none may take an accelerator.
+ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
+ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# These reach a whole job. Its trainer then needs batches until it has saved.
+UNHEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+
+logger = logging.getLogger(__name__)
+
+
+class WorkersLost(Outage):
+    """Workers keep dying."""
+
+
+class Call(NamedTuple):
+    message: Message
+    result: Future[Any]
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.calls: dict[int, Call] = {}  # that it has not answered yet
+        self.channel, theirs = socket.socketpair()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, UNHEARD)  # which the child inherits
+        try:
+            self.child = subprocess.Popen(
+                [sys.executable, "-c", START, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | ENVIRONMENT,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+
+    def give(self, call: Call) -> None:
+        self.calls[call.message.number] = call
+        self.tell(call.message)
+
+    def tell(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):  # Its listener will find it dead.
+            message.send(self.channel)
+
+    def backlog(self) -> int:
+        kinds = [call.message.kind for call in self.calls.values()]
+        return kinds.count(Kind.COMPUTE) + DEPTH * kinds.count(Kind.LOAD)
+
+
+class Pool:
+    """`size` workers, once started. By default that is one for each core, and only on demand."""
+
+    def __init__(self, size: int | None):
+        self.requested = size
+        self.size = min(core_count(), MOST_BY_DEFAULT) if size is None else size
+        self.users = 0
+        self._processes: list[_Process] = []
+        self._loads: dict[int, Call] = {}  # by job
+        self._queue: collections.deque[Call] = collections.deque()
+        self._lock = threading.RLock()  # The garbage collector may close a job at any point.
+        self._deaths = 0
+        self._failure: BaseException | None = None
+        self._warned = -float("inf")
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._processes)
+
+    def start(self) -> None:
+        with self._lock:
+            while len(self._processes) < self.size and not self._failure:
+                self._processes.append(self._launch())
+
+    def load(self, call: Call) -> None:
+        """Gives a job's target to every worker. The first that has it answers."""
+        with self._lock:
+            self.start()
+            if self._failure:
+                raise self._failure
+            self._loads[call.message.number] = call
+            for process in self._processes:
+                process.give(call)
+
+    def forget(self, job: int) -> None:
+        with self._lock:
+            if self._loads.pop(job, None) and not self._failure:
+                for process in self._processes:
+                    process.tell(Message.of(Kind.FORGET, job))
+
+    def submit(self, call: Call, lane: int | None = None) -> None:
+        """The calls of one `lane` all go to one worker; any other goes to the first with room."""
+        with self._lock:
+            if self._failure:
+                settle(call.result, error=self._failure)
+            elif lane is not None:
+                self._processes[lane % len(self._processes)].give(call)
+            else:
+                self._queue.append(call)
+                self._dispatch(min(self._processes, key=_Process.backlog))
+
+    def close(self) -> None:
+        self._fail(RuntimeError("the workers have been stopped"))
+        for process in self._processes:
+            process.child.wait()
+
+    def _dispatch(self, process: _Process) -> None:
+        while self._queue and process.backlog() < DEPTH:
+            if not (call := self._queue.popleft()).result.done():
+                process.give(call)
+
+    def _launch(self) -> _Process:
+        process = _Process()
+        threading.Thread(None, self._listen, "siglip-worker", [process], daemon=True).start()
+        return process
+
+    def _listen(self, process: _Process) -> None:
+        try:
+            while self._accept(process, receive(process.channel)):
+                pass
+            self._replace(process)
+        except BaseException as error:  # Whoever waits for a result must not wait for ever.
+            self._fail(error)
+        finally:
+            process.channel.close()
+
+    def _accept(self, process: _Process, answer: Message | None) -> bool:
+        if answer is None:
+            return False
+        content = answer.content()
+        if answer.kind == Kind.LOG:
+            self._log(*content)
+            return True
+        with self._lock:
+            call = process.calls.pop(answer.number, None)
+            self._dispatch(process)
+        if call:
+            settle(call.result, **{"error" if answer.kind == Kind.ERROR else "value": content})
+        return True
+
+    def _log(self, name: str, level: int, text: str) -> None:
+        if time.monotonic() > self._warned + REPEAT_SECONDS:
+            self._warned = time.monotonic()
+            logging.getLogger(name).log(level, "%s", text)
+
+    def _replace(self, dead: _Process) -> None:
+        """A call has no effect but its result, so another worker can make it again."""
+        code = dead.child.wait()
+        with self._lock:
+            if self._failure:
+                return
+            cause = f"exit code {code}" if code >= 0 else signal.strsignal(-code)
+            self._deaths += 1
+            if self._deaths > REPLACEMENTS:
+                raise WorkersLost(
+                    f"{self._deaths} input workers have died (the last: {cause}). "
+                    "If memory is short, lower data.workers or data.shuffle_mib"
+                )
+            logger.warning("An input worker has died (%s); another takes over its work", cause)
+            self._processes[self._processes.index(dead)] = process = self._launch()
+            for call in (self._loads | dead.calls).values():
+                process.give(call)
+
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            self._failure = self._failure or error
+            calls = [*self._queue]
+            self._queue.clear()
+            self._loads.clear()
+            for process in self._processes:
+                process.child.kill()
+                calls += process.calls.values()
+                process.calls = {}
+        for call in calls:
+            settle(call.result, error=self._failure)
+
+
+def settle(result: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
+    with contextlib.suppress(InvalidStateError):  # It was answered or cancelled meanwhile.
+        result.set_exception(error) if error else result.set_result(value)
+
+
+_pools: list[Pool] = []
+_pools_lock = threading.RLock()
+os.register_at_fork(after_in_child=_pools.clear)
+
+
+@contextlib.contextmanager
+def worker_pool(size: int | None = None) -> Iterator[Pool]:
+    """Jobs within the block share these workers, which end when the last user is done.
+
+    A stated `size` starts them at once, and 0 keeps all work in this process.
+    """
+    with _pools_lock:
+        pool = next((pool for pool in _pools if size in (None, pool.requested)), None)
+        if pool is None:
+            _pools.append(pool := Pool(size))
+        pool.users += 1
+    try:
+        if size:
+            pool.start()
+        yield pool
+    finally:
+        with _pools_lock:
+            pool.users -= 1
+            if is_last := not pool.users and pool in _pools:
+                _pools.remove(pool)
+        if is_last:
+            pool.close()
