@@ -4,39 +4,39 @@ import contextlib
 import errno
 import functools
 import io
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, Self
 
 import fsspec
 from etils.epath.gpath import PosixGPath
-from gcsfs.core import GCSFileSystem
 
-from siglip_jax.errors import UserError
-from siglip_jax.storage.blocks import BLOCK, BlockReader
-from siglip_jax.storage.outages import EmptyFile, patiently
+from siglip_jax.storage.blocks import BlockReader
+from siglip_jax.storage.outages import EmptyFile, Unusable
 from siglip_jax.storage.paths import Path
+from siglip_jax.storage.store import Store, Version, replaced
 from siglip_jax.storage.walking import Tree
 
 BUFFER = 1 << 18  # bytes, between the blocks and a reader's many small reads
 
 
 @functools.cache
-def _client(scheme: str) -> fsspec.AbstractFileSystem:
-    """Without a cache of listings, in which another host's new files would never show."""
+def _connect(scheme: str) -> Store:
+    """Each client is slow to import, so only the one in use is."""
     try:
-        kind = GCSFileSystem if scheme == "gs" else fsspec.get_filesystem_class(scheme)
+        if scheme == "gs":
+            from siglip_jax.storage.gcs import GoogleStore
+
+            return GoogleStore()
+        if scheme == "s3":
+            from siglip_jax.storage.s3 import S3Store
+
+            return S3Store()
+        return Store(fsspec.get_filesystem_class(scheme))
     except ImportError as error:
-        raise UserError(f"{scheme}:// paths need another package: {error}") from None
-    return kind(use_listings_cache=False)
-
-
-def _file_info(client: fsspec.AbstractFileSystem, url: str) -> dict[str, Any]:
-    """In one request. gcsfs's `info` makes two or three, in case the name is a folder's."""
-    if not isinstance(client, GCSFileSystem):
-        return client.info(url)
-    bucket, key, _ = client.split_path(url)
-    return client.call("GET", "b/{}/o/{}", bucket, key, json_out=True)
+        advice = "; install it with: pip install 'siglip-jax[s3]'" if scheme == "s3" else ""
+        raise Unusable(f"{scheme}:// paths need another package ({error}){advice}") from None
 
 
 class BucketPath(Path):
@@ -54,11 +54,14 @@ class BucketPath(Path):
         """Orbax knows no other bucket, and cuts a name short where a URL's query would begin."""
         return self._uri_scheme == "gs" and not {"?", "#"} & set(str(self))
 
+    def holds_array_records(self) -> bool:
+        return self._uri_scheme == "gs"
+
     def exists(self) -> bool:
-        return self._kind() is not None
+        return self._store.kind(self._url) is not None
 
     def is_dir(self) -> bool:
-        return self._kind() == "directory"
+        return self._store.kind(self._url) == "directory"
 
     def iterdir(self) -> Iterator[Self]:
         return (self / name for name in self._below(self._ask("ls", detail=False)))
@@ -77,11 +80,11 @@ class BucketPath(Path):
     def open(self, mode: str = "r", *, encoding: str | None = None, **_: Any) -> IO[Any]:
         if mode not in ("r", "rb"):
             raise io.UnsupportedOperation(f"{self} can only be written whole, by write_bytes")
-        start = self._start()
+        version = self._store.open(self._url)
         file = (
-            io.BufferedReader(self._blocks(start), BUFFER)
-            if len(start) == BLOCK
-            else io.BytesIO(start)
+            io.BufferedReader(self._blocks(version), BUFFER)
+            if len(version.first) < version.size
+            else io.BytesIO(version.first)
         )
         return file if mode == "rb" else io.TextIOWrapper(file, encoding or "utf-8")
 
@@ -101,7 +104,7 @@ class BucketPath(Path):
         return self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder is there once a file is in it. gcsfs would go on to create a missing bucket."""
+        """A folder is there once a file is in it. fsspec would go on to create a missing bucket."""
 
     def unlink(self, missing_ok: bool = False) -> None:
         """A missing file is no error, since an attempt whose answer was lost may have taken it."""
@@ -109,40 +112,35 @@ class BucketPath(Path):
             self._ask("rm_file")
 
     def rmtree(self, missing_ok: bool = False) -> None:
-        """File by file: gcsfs's `rm` would take brackets in the name for a pattern."""
+        """File by file: fsspec's `rm` would take brackets in the name for a pattern."""
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda name: (self / name).unlink(), self.files()))
 
-    def _start(self) -> bytes:
-        """The first block. It is all of a small file, which thus costs one request."""
-        try:
-            return self._ask("cat_file", start=0, end=BLOCK)
-        except EmptyFile:
-            return b""
+    @property
+    def _store(self) -> Store:
+        return _connect(self._uri_scheme)
 
-    def _blocks(self, first: bytes) -> BlockReader:
-        found = patiently(str(self), functools.partial(_file_info, _client(self._uri_scheme)))
-        # If the file is replaced meanwhile, its blocks are refused rather than mixed.
-        version = {"generation": found["generation"]} if "generation" in found else {}
+    @property
+    def _url(self) -> str:
+        """Without `..`, which a table's paths may hold, and a bucket would take for a name."""
+        if "/.." not in (url := str(self)):
+            return url
+        scheme, _, bucket, key = url.split("/", 3)
+        return f"{scheme}//{bucket}{posixpath.normpath(f'/{key}')}".rstrip("/")
 
+    def _blocks(self, version: Version) -> BlockReader:
         def fetch(start: int, end: int) -> bytes:
-            return self._ask("cat_file", start=start, end=end, **version)
+            try:
+                return version.fetch(start, end)
+            except (FileNotFoundError, EmptyFile):
+                raise replaced(str(self)) from None
 
-        return BlockReader(fetch, int(found["size"]), first)
+        return BlockReader(fetch, version.size, version.first)
 
     def _ask(self, request: str, *arguments: Any, **options: Any) -> Any:
-        return patiently(
-            str(self), getattr(_client(self._uri_scheme), request), *arguments, **options
-        )
-
-    def _kind(self) -> str | None:
-        """gcsfs's own `isdir` says no when the connection fails."""
-        try:
-            return self._ask("info")["type"]
-        except FileNotFoundError:
-            return None
+        return self._store.ask(self._url, request, *arguments, **options)
 
     def _below(self, listing: list[str]) -> Iterator[str]:
         """Relative names. A listing may include the folder itself, as consoles store one."""
-        start = f"{str(self).partition('://')[2]}/"
+        start = f"{self._url.partition('://')[2]}/"
         return filter(None, (name[len(start) :] for name in listing if name.startswith(start)))

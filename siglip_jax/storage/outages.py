@@ -5,40 +5,59 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
-import google.auth.exceptions
-from gcsfs.retry import HttpError, is_retriable
-
-from siglip_jax.errors import Outage
+from siglip_jax.errors import Outage, UserError
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 15 * 60  # as long as TensorStore, which moves the checkpoints' arrays, tries
 MAX_PAUSE_SECONDS = 4.0
 WARNING_SECONDS = 60
+PASSING_STATUSES = {408, 429, *range(500, 600)} - {501}  # 501: the server never does that
 
 logger = logging.getLogger(__name__)
 _last_warning = -float("inf")
 
-# gcsfs logs a traceback for each error that it raises. Those are all dealt with here.
-logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
+
+class EmptyFile(OSError):
+    """What a bucket says when it is asked for the first bytes of a file that has none."""
 
 
-def patiently(url: str, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    """`request(url, ...)`, again and again while the fault is one that passes.
+class Unusable(UserError):
+    """A store's client or credentials are missing or wrong. That is no fault of one file."""
+
+
+class Fault(NamedTuple):
+    """Why a request failed, in the same terms for every store."""
+
+    reason: str
+    status: int | None  # HTTP's, or the one that says the same
+    passes: bool
+
+    @classmethod
+    def of(cls, error: Exception, status: int | None = None) -> Self:
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        if isinstance(error, FileNotFoundError | PermissionError):
+            status = status or (404 if isinstance(error, FileNotFoundError) else 403)
+        passes = status in PASSING_STATUSES or isinstance(error, ConnectionError | TimeoutError)
+        return cls(reason, status, passes)
+
+
+def patiently(url: str, request: Callable[[], T], diagnose: Callable[[Exception], Fault]) -> T:
+    """`request()`, again and again while the fault is one that passes.
 
     Any other fault is an `OSError` that names `url`, as a disk's would.
     """
     start, pause = time.monotonic(), 0.25
     while True:
         try:
-            return request(url, *arguments, **options)
+            return request()
         except Exception as error:
-            reason = " ".join(str(error).split())[:200] or type(error).__name__
-            if not _passes(error):
-                raise _as_on_a_disk(error, url, reason) from error
-            reason = f"HTTP {error.code}" if isinstance(error, HttpError) else reason
+            fault = diagnose(error)
+            if not fault.passes:
+                raise _as_on_a_disk(fault, url) from error
+            reason = f"HTTP {fault.status}" if fault.status else fault.reason
             if (waited := time.monotonic() - start) > PATIENCE_SECONDS:
                 raise Outage(f"{url} has not answered for {waited:.0f} s ({reason})") from error
         _warn(url, reason)
@@ -46,25 +65,14 @@ def patiently(url: str, request: Callable[..., T], *arguments: Any, **options: A
         pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
 
-def _passes(error: Exception) -> bool:
-    if isinstance(error, google.auth.exceptions.GoogleAuthError):  # An expired login does not.
-        return error.retryable or isinstance(error, google.auth.exceptions.TransportError)
-    return is_retriable(error) or isinstance(error, ConnectionError | TimeoutError)
-
-
-def _as_on_a_disk(error: Exception, url: str, reason: str) -> OSError:
-    if isinstance(error, FileNotFoundError):
+def _as_on_a_disk(fault: Fault, url: str) -> OSError:
+    if fault.status in (404, 412):  # 412: the version that was asked for is gone
         return FileNotFoundError(errno.ENOENT, "No such file or bucket", url)
-    if isinstance(error, HttpError) and error.code == 416:
+    if fault.status == 416:
         return EmptyFile(url)
-    refused = isinstance(error, google.auth.exceptions.GoogleAuthError | PermissionError)
-    if refused or getattr(error, "code", None) == 401 or reason.startswith("Forbidden"):
-        return PermissionError(errno.EACCES, f"Access denied ({reason})", url)
-    return OSError(errno.EINVAL, reason, url)
-
-
-class EmptyFile(OSError):
-    """What a bucket says when it is asked for the first bytes of a file that has none."""
+    if fault.status in (401, 403):
+        return PermissionError(errno.EACCES, f"Access denied ({fault.reason})", url)
+    return OSError(errno.EINVAL, fault.reason, url)
 
 
 def _warn(url: str, reason: str) -> None:

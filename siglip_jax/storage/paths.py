@@ -35,8 +35,8 @@ class Path(PosixGPath):
         if cls is not Path or not (parts and is_remote(parts[0])):
             return super().__new__(cls, *parts)
         if os.fspath(parts[0]).partition("://")[0] not in BUCKET_SCHEMES:
-            raise UserError(f"{parts[0]} is neither a local path nor a gs:// one")
-        from siglip_jax.storage.bucket import BucketPath  # Its client is slow to import.
+            raise UserError(f"{parts[0]} is neither a local path nor a gs:// or s3:// one")
+        from siglip_jax.storage.bucket import BucketPath  # fsspec is slow to import.
 
         return BucketPath(*parts)
 
@@ -70,6 +70,10 @@ class Path(PosixGPath):
 
     def holds_checkpoints(self) -> bool:
         """Whether Orbax can write here."""
+        return True
+
+    def holds_array_records(self) -> bool:
+        """Whether ArrayRecord's reader, which opens its files by itself, can read here."""
         return True
 
     def files(self) -> Iterator[str]:

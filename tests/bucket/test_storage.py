@@ -104,7 +104,7 @@ def test_an_endless_outage_is_no_mistake_of_the_users(bucket, server, monkeypatc
         ("gs://misspelt/run", None, "No such file or bucket"),
         ("gs://bucket/run#2", None, "no # or ?"),
         ("s3://bucket/run", None, "must be local, or on gs://"),
-        ("gcs://bucket/run", None, "neither a local path nor a gs:// one"),
+        ("gcs://bucket/run", None, "neither a local path nor a gs:// or s3:// one"),
     ],
 )
 def test_mistakes_end_at_once_in_one_line(bucket, server, capsys, workdir, status, message):
