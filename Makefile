@@ -68,7 +68,7 @@ wheels:
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet torch torchvision transformers sentencepiece \
-		protobuf open_clip_torch pandas webdataset braceexpand
+		protobuf open_clip_torch pandas "webdataset<=0.2.86" braceexpand
 	touch $@
 
 .venv-triton/installed:

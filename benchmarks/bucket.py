@@ -18,12 +18,12 @@ import time
 
 import tables
 import timing
-from input import BATCH_SIZE, CAPTION, SIZE, photo
+from input_data import CAPTION, photo
 
 ROOT = pathlib.Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))  # for the tests' server and writers
 
-DELAY = 0.03
+DELAY, SIZE, BATCH_SIZE = 0.03, 224, 64
 
 
 def write_tars(folder, pairs, shards):

@@ -1,20 +1,20 @@
-"""The input pipeline's speed on one core beside open_clip's, and its start-up on large sources.
+"""The input pipeline: its speed beside open_clip's, how well it mixes, and how soon it starts.
 
-    python benchmarks/input.py [--only speed|start] [--peer-python .venv-peers/bin/python]
+    python benchmarks/input.py [--only speed|mixing|start] [--peer-python .venv-peers/bin/python]
 
-Speed: both loaders read the same CSV of JPEGs, crop 90-100% of the area, resize bicubically to
-224 and tokenise. Ours hands over uint8, which the model normalises on the device; open_clip's
-hands over normalised floats. Each runs in a process of its own, held to one core, and open_clip is
-credited with the better of 0 and 1 worker processes. Linux only.
+Speed: every loader reads the same img2dataset-style tars of real photographs, crops 90-100% of the
+area, resizes bicubically to 224 and tokenises. Ours hands over uint8, which the model normalises on
+the device; open_clip's hands over normalised floats, and is credited with its best number of
+workers and batch size. Each runs in a process of its own, held with its workers to one core or two.
 
-Start-up: `siglip train quickstart` on a large table, from process start to the end of its first
-step; and the pipeline's first batch from tar shards of growing size.
+It needs Linux, Debian's mate-backgrounds (or --photos), and this repository's history.
 """
 
 import argparse
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -22,142 +22,149 @@ import tempfile
 import time
 from pathlib import Path
 
+import input_data
 import numpy as np
 import tables
 import timing
-from PIL import Image
 
-SIZE, BATCH_SIZE, WARM_UP, PICTURES = 224, 64, 4, 128
-CAPTION = "{}, a photograph of something or other on an old wooden table"
-
-
-def photo(side: int, seed: int) -> bytes:
-    """Noise with a photograph's falling spectrum, so that it compresses about as well as one."""
-    rng = np.random.default_rng(seed)
-    pixels = np.full((side, side, 3), 128.0)
-    for cells in (4, 16, 64, side // 4, side // 2):
-        noise = rng.normal(0, 1, (cells, cells, 1)) + rng.normal(0, 0.3, (cells, cells, 3))
-        layer = Image.fromarray((128 + 30 * noise).clip(0, 255).astype(np.uint8))
-        smooth = np.asarray(layer.resize((side, side), Image.Resampling.BICUBIC))
-        pixels += (smooth - 128.0) * 1.6 / cells**0.3
-    encoded = io.BytesIO()
-    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(encoded, "JPEG", quality=90)
-    return encoded.getvalue()
+HERE = Path(__file__).parent
+FIRST_RELEASE = "ef421ca"
+SIZE, BATCH_SIZE, PICTURES = 224, 256, 192
+PEER_BATCH_SIZES = (32, 256)  # A small batch of floats stays in the processor's cache.
+MIXED_BATCH, MIXED_SHARDS = 4096, 256
 
 
-def write_table(folder: Path, photos: list[bytes], rows: int) -> str:
-    for number, jpeg in enumerate(photos):
-        (folder / f"{number}.jpg").write_bytes(jpeg)
-    with (folder / "pairs.csv").open("w") as file:
-        file.write("filepath,title\n")
-        for row in range(rows):
-            file.write(f'{folder}/{row % len(photos)}.jpg,"{CAPTION.format(row)}"\n')
-    return str(folder / "pairs.csv")
+def measured(*command: object, cores: int | None = None) -> dict:
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    return json.loads(timing.run_quietly("taskset", "-c", allowed, *command).splitlines()[-1])
 
 
-def write_shard(path: Path, photos: list[bytes], samples: int) -> str:
-    with tarfile.open(path, "w") as archive:
-        for key in range(samples):
-            sample = {"jpg": photos[key % len(photos)], "txt": CAPTION.format(key).encode()}
-            for kind, content in sample.items():
-                header = tarfile.TarInfo(f"{key:09}.{kind}")
-                header.size = len(content)
-                archive.addfile(header, io.BytesIO(content))
-            archive.members.clear()  # A child's peak memory starts from this process's.
-    return str(path)
+def ours(what: str, cores: int | None = None, code: Path = HERE.parent, **job: object) -> dict:
+    python = "env", f"PYTHONPATH={code}", "JAX_PLATFORMS=cpu", sys.executable
+    return measured(*python, HERE / "input_runs.py", what, json.dumps(job), cores=cores)
 
 
-def our_pictures_per_second(source: str, batches: int, warm_up: int) -> float:
-    from siglip_jax.data.config import DataConfig
-    from siglip_jax.data.images import ImageSpec
-    from siglip_jax.data.pipeline import training_batches
-    from siglip_jax.data.sources import open_source, sample_texts
-    from siglip_jax.data.tokenizer import train_tokenizer
-
-    config = DataConfig(crop=0.9)  # a crop rules out caching pictures
-    train = open_source(source)
-    tokenizer = train_tokenizer(sample_texts(train, 100), 1000, 64)
-    spec = ImageSpec(SIZE, "bicubic")
-    endless = training_batches(train, config, spec, tokenizer, batch_size=BATCH_SIZE, seed=0)
-    for _ in range(warm_up):
-        next(endless)
-    start = time.perf_counter()
-    for _ in range(batches):
-        next(endless)
-    rate = batches * BATCH_SIZE / (time.perf_counter() - start)
-    endless.close()
-    return rate
-
-
-def run(command: list[str], one_core: bool = False) -> tuple[str, float, float]:
-    """The command's output, wall time in seconds and peak memory in MB."""
-    pin = ["taskset", "-c", str(min(os.sched_getaffinity(0)))] if one_core else []
-    start = time.perf_counter()
-    with subprocess.Popen([*pin, *command], stdout=subprocess.PIPE, text=True) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"failed: {' '.join(command)}")
-    return output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
-
-
-def ours(source: str, batches: int, warm_up: int) -> list[str]:
-    return [sys.executable, __file__, "--job", json.dumps([source, batches, warm_up])]
+def first_release(folder: Path) -> Path:
+    command = ["git", "-C", HERE.parent, "archive", FIRST_RELEASE, "siglip_jax"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def speed(folder: Path, args: argparse.Namespace) -> list[tuple]:
-    script = str(Path(__file__).with_name("input_open_clip.py"))
-    tables.header("JPEGs", "siglip_jax, pictures a second", "open_clip", "Speed-up")
+    old = first_release(folder / "old")
+    titles = "Pairs a second", "Trainer's CPU, µs a pair", "MB"
+    tables.header("JPEGs", "Loader", "Cores", *titles)
     goals = []
-    for side, least in ((1000, 2), (256, 1)):
-        photos = [photo(side, seed) for seed in range(min(PICTURES, args.batches * 4))]
-        table = write_table(folder, photos, rows=100_000)  # no caption comes twice
-        job = {"table": table, "size": SIZE, "batch_size": BATCH_SIZE}
-        job |= {"batches": args.batches, "warm_up": WARM_UP}
-        theirs = [[args.peer_python, script, json.dumps(job | {"workers": n})] for n in (0, 1)]
-        commands = [ours(table, args.batches, WARM_UP), *theirs] * args.repeats
-        rates = [float(run(command, one_core=True)[0].split()[-1]) for command in commands]
-        our_rates, their_rates = rates[::3], max(rates[1::3], rates[2::3], key=sum)
-        gain = sum(our_rates) / sum(their_rates)
-        name = f"{side:,} px, {len(photos[0]) // 1000} kB"
-        tables.row(name, tables.spread(our_rates), tables.spread(their_rates), f"{gain:.2f}×")
-        goals.append((f"Speed-up at {side:,} px", gain, "≥", least))
+    for side, length in ((256, 512), (1000, 96)):
+        photos = input_data.photographs(args.photos, side, PICTURES)
+        source = input_data.write_shards(folder / str(side), photos, [length] * 64, 64)
+        job = {"source": source, "size": SIZE, "batch_size": BATCH_SIZE}
+        job |= {"seconds": args.seconds, "warm_up": args.seconds / 2}
+
+        def theirs(cores: int, workers: int, batch_size: int, job: dict = job) -> dict:
+            settings = json.dumps(job | {"workers": workers, "batch_size": batch_size})
+            return measured(args.peer_python, HERE / "input_open_clip.py", settings, cores=cores)
+
+        trials = [(workers, size) for workers in (0, 1) for size in PEER_BATCH_SIZES]
+        workers, size = max(trials, key=lambda trial: theirs(1, *trial)["rate"])
+        rounds = [
+            {
+                ("siglip_jax", 1): ours("speed", 1, **job),
+                ("siglip_jax", 2): ours("speed", 2, **job),
+                (f"at `{FIRST_RELEASE}`", 1): ours("speed", 1, old, **job),
+                ("open_clip", 1): theirs(1, workers, size),
+                ("open_clip", 2): theirs(2, 2, size),
+            }
+            for _ in range(args.repeats)
+        ]
+        name = f"{side:,} px, {statistics.mean(map(len, photos)) / 1000:.0f} kB"
+        medians = []
+        for loader in rounds[0]:
+            runs = {key: [one[loader][key] for one in rounds] for key in ("rate", "cpu", "memory")}
+            medians.append({key: statistics.median(values) for key, values in runs.items()})
+            costs = (tables.figure(medians[-1][key]) for key in ("cpu", "memory"))
+            tables.row(name, *loader, tables.spread(runs["rate"]), *costs)
+        one, two, former, peer, _ = (median["rate"] for median in medians)
+        if side == 256:
+            goals += [(f"One core against `{FIRST_RELEASE}`, 256 px", one / former, "≥", 2)]
+        goals += [
+            (f"One core against open_clip, {side:,} px", one / peer, "≥", 3),
+            (f"Two cores against one, {side:,} px", two / one, "≥", 1.8),
+            (f"Trainer's µs a pair, {side:,} px", max(m["cpu"] for m in medians[:2]), "≤", 25),
+        ]
     return goals
 
 
-def start_up(folder: Path, args: argparse.Namespace) -> list[tuple]:
-    photos = [photo(32, seed) for seed in range(PICTURES)]
-    table = write_table(folder, photos, args.rows)
+def mixing(folder: Path, args: argparse.Namespace) -> list[tuple]:
+    """The worst of all batches in an epoch and a bit, from shards of unequal length."""
+    lengths = np.random.default_rng(0).integers(300, 1500, 16).tolist()
+    photos = input_data.photographs(args.photos, 256, PICTURES)
+    source = input_data.write_shards(folder / "shards", photos, lengths, MIXED_SHARDS)
+    steps = round(1.2 * MIXED_SHARDS * statistics.mean(lengths) / MIXED_BATCH)
+    worst = ours("mixing", source=source, batch_size=MIXED_BATCH, steps=steps)
+    return [
+        (f"Fewest shards in any of {steps} batches of {MIXED_BATCH:,}", worst["shards"], "≥", 32),
+        ("Largest share of a batch from one shard, %", 100 * worst["share"], "≤", 10),
+    ]
+
+
+def start(folder: Path, args: argparse.Namespace) -> list[tuple]:
+    photos = input_data.photographs(args.photos, 256, PICTURES)
+    titles = (
+        "Seconds to the first batch",
+        "MB then",
+        f"Most MB in {args.steps * BATCH_SIZE:,} pairs",
+    )
+    tables.header("Source, of 256 px JPEGs", *titles)
+    costs = []
+    for shards in (64, 4096):
+        source = input_data.write_shards(folder / str(shards), photos, [2000], shards)
+        costs.append(
+            ours("growth", source=source, size=SIZE, batch_size=BATCH_SIZE, steps=args.steps)
+        )
+        name = f"{shards:,} shards, {2000 * shards:,} pairs"
+        tables.row(name, *map(tables.figure, costs[-1].values()))
+    seconds, _, memory = (costs[1][key] / costs[0][key] for key in costs[0])
+    return [
+        ("Seconds to the first batch, 64× the source against 1×", seconds, "≤", 1.25),
+        ("Most MB, 64× the source against 1×", memory, "≤", 1.25),
+        *large_table(folder, args.rows),
+    ]
+
+
+def large_table(folder: Path, rows: int) -> list[tuple]:
+    """`siglip train quickstart`, from process start to the end of its first step."""
+    table = input_data.write_table(folder, [input_data.photo(32, n) for n in range(128)], rows)
     train = [sys.executable, "-m", "siglip_jax", "train", "quickstart", "--steps", "1"]
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "False"  # as in a first run
+    train += ["--workdir", f"{folder}/run", "--data.source", table]
+    first_run = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "False"}
     started = time.time()
-    _, _, memory = run([*train, "--workdir", f"{folder}/run", "--data.source", table])
+    with subprocess.Popen(train, stdout=subprocess.DEVNULL, env=first_run) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(train)}")
     seconds = (folder / "run/metrics.jsonl").stat().st_mtime - started
-    name = f"{args.rows:,} rows ({os.path.getsize(table) / 1e6:,.0f} MB)"
-    tables.header("From process start to", "Seconds", "Peak MB")
-    tables.row(f"the end of the first step, on {name}", *map(tables.figure, (seconds, memory)))
-    goals = [("Seconds to that step", seconds, "≤", 30), ("Its peak MB", memory, "≤", 2000)]
-    for samples in args.samples:
-        _, *costs = run(ours(write_shard(folder / "0.tar", photos, samples), 1, 0))
-        tables.row(f"the first batch of a tar of {samples:,} samples", *map(tables.figure, costs))
-    return goals
+    name = f"a table of {rows:,} rows ({os.path.getsize(table) / 1e6:,.0f} MB)"
+    return [
+        (f"Seconds to the end of the first step, on {name}", seconds, "≤", 30),
+        ("That trainer's peak MB", usage.ru_maxrss * 1024 / 1e6, "≤", 2000),
+    ]
 
 
 def main() -> int:
+    parts = {"speed": speed, "mixing": mixing, "start": start}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=["speed", "start"])
+    parser.add_argument("--only", choices=parts)
     parser.add_argument("--peer-python", default=timing.PEER_PYTHON)
-    parser.add_argument("--batches", type=int, default=24, help="timed in each speed run")
-    parser.add_argument("--repeats", type=int, default=2, help="speed runs")
+    parser.add_argument("--photos", default=input_data.PHOTOGRAPHS, help="a folder of large JPEGs")
+    parser.add_argument("--seconds", type=float, default=6, help="timed in each speed run")
+    parser.add_argument("--repeats", type=int, default=3, help="speed runs")
+    parser.add_argument("--steps", type=int, default=800, help="over which memory is watched")
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--samples", type=int, nargs="+", default=[20_000, 400_000])
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.job:
-        print(our_pictures_per_second(*args.job))
-        return 0
     goals = []
-    for name, measure in (("speed", speed), ("start", start_up)):
+    for name, measure in parts.items():
         if args.only in (None, name):
             with tempfile.TemporaryDirectory() as folder:
                 goals += measure(Path(folder), args)

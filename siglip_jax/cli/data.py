@@ -1,6 +1,7 @@
 """siglip data SOURCE"""
 
 import argparse
+import dataclasses
 import itertools
 import json
 import warnings
@@ -12,6 +13,7 @@ from siglip_jax.cli.source_options import add_source_options, source_options
 
 # The released models' length and vocabulary, for counting truncated captions without a model.
 TEXT_LENGTH, VOCABULARY = 64, 32_000
+IMAGE_SIZE = 224
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -20,14 +22,28 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--limit", type=positive, metavar="N", help="check only the first N records"
     )
-    parser.add_argument("--model", help="count truncated captions with this model's tokenizer")
+    parser.add_argument("--model", help="use this model's tokenizer and, for --speed, its size")
     parser.add_argument("--sheet", metavar="FILE.html", help="write a contact sheet of a sample")
+    speed = parser.add_argument_group("measuring speed")
+    speed.add_argument(
+        "--speed", action="store_true", help="instead, time how fast this host can feed training"
+    )
+    speed.add_argument("--seconds", type=positive, metavar="N", help="for how long (default: 10)")
+    speed.add_argument("--image_size", type=positive, metavar="N", help="(default: 224)")
+    speed.add_argument("--crop", type=float, metavar="SHARE", help="as data.crop (default: 1)")
+    speed.add_argument("--workers", type=int, metavar="N", help="(default: one for each core)")
     add_source_options(parser)
     args = parser.parse_args(argv)
+    timing = ("seconds", "image_size", "crop", "workers")
+    for name in ("limit", "sheet") if args.speed else timing:
+        if getattr(args, name) is not None:
+            parser.error(f"--{name} {'does not go with' if args.speed else 'needs'} --speed")
 
     from siglip_jax.data import contact_sheet
     from siglip_jax.data.batches import require_usable_pair
     from siglip_jax.data.check import check_records, reading_of
+    from siglip_jax.data.config import DataConfig
+    from siglip_jax.data.images import ImageSpec
     from siglip_jax.data.sources import open_quietly, open_source, sample_texts
     from siglip_jax.data.tokenizer import train_tokenizer
 
@@ -43,9 +59,19 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.model:
         from siglip_jax.checkpoints.formats import read_spec
 
-        tokenizer = read_spec(args.model).tokenizer
+        spec = read_spec(args.model)
+        tokenizer, image = spec.tokenizer, spec.image
     else:
+        image = ImageSpec(IMAGE_SIZE)
         tokenizer = train_tokenizer(sample_texts(source, 20_000), VOCABULARY, TEXT_LENGTH)
+    if args.speed:
+        from siglip_jax.data.speed import measure_speed
+
+        image = dataclasses.replace(image, size=args.image_size or image.size)
+        config = DataConfig(crop=1.0 if args.crop is None else args.crop, workers=args.workers)
+        found = measure_speed(source, config, image, tokenizer, args.seconds or 10)._asdict()
+        print(json.dumps(reading_of(source) | found, indent=2) if args.json else _speed(found))
+        return
     total = min(filter(None, (source.size, args.limit)), default=None)
     with progress_bar("Checking", total) as advance:
         records = itertools.islice(source.records(), args.limit)
@@ -57,6 +83,19 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.sheet:
         tiles = ((record.read(), [*record.texts[:5], record.name]) for record in findings.sample)
         contact_sheet.write_contact_sheet(args.sheet, args.source, tiles)
+
+
+def _speed(found: dict[str, Any]) -> str:
+    rate, workers = found["pairs_per_second"], found["workers"]
+    cost = found["trainer_microseconds_per_pair"]
+    line = f"This host can feed {rate:,.0f} pairs a second at {found['image_size']} px"
+    if not workers:
+        return f"{line}, without workers"
+    return (
+        f"{line}: {rate / workers:,.0f} from each of {workers} worker{'s' * (workers > 1)}\n"
+        f"The training process spends {cost:.1f} µs of CPU on each pair, "
+        f"so it can take at most {1e6 / cost:,.0f} a second"
+    )
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from siglip_jax.data.pictures.faults import BadImage
 from siglip_jax.data.pictures.levels import from_array
 from siglip_jax.data.pictures.quiet import quietly
 from siglip_jax.errors import Outage, UserError
+from siglip_jax.storage.outages import Unusable
 from siglip_jax.storage.reading import read_file
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
@@ -58,7 +59,7 @@ def load_image(image: ImageInput, *, min_side: int | None = None) -> Image.Image
             return _load(image, min_side)
     except BadImage as error:
         raise BadImage(error.reason, name) from None
-    except Outage:
+    except (Outage, Unusable):
         raise
     except Exception as error:  # Pillow's decoders raise many types on damaged files
         raise BadImage("truncated or damaged image", name) from error
@@ -68,6 +69,8 @@ def read_image_file(path: str | os.PathLike) -> bytes:
     """The bytes of a local or remote file."""
     try:
         return read_file(path)
+    except Unusable:
+        raise
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
         raise BadImage("missing image file", os.fspath(path)) from None
     except OSError as error:

@@ -1,6 +1,8 @@
 """Turn drawn records into the rows of a training batch. This is what the workers do."""
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from siglip_jax.data.crops import (
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.order.draws import Draw
-from siglip_jax.data.order.windows import stored_record
+from siglip_jax.data.order.reading import stored_record
 from siglip_jax.data.picture_cache import picture_caches
 from siglip_jax.data.records import IndexedSource, Record, Source, content_id
 from siglip_jax.data.tokenizer import Tokenizer
@@ -62,23 +64,27 @@ class Loader:
     def load(self, draw: Draw, pixels: SharedFile | None, first_row: int) -> Rows:
         """Writes the pictures to `pixels`, the whole batch's, and gives the rest."""
         records, (choices, flips, *crop_numbers) = self._records(draw), draw.uniform.T[:6]
-        loads = self._pictures(draw, records, random_crops(self.config.crop, *crop_numbers))
-        valid = [not (one.fault or one.image_id in self.withheld) for one in loads]
-        if pixels and self.spec:
-            blank = np.zeros((self.spec.size, self.spec.size, 3), np.uint8)
-            rows = [one.pixels if ok else blank for one, ok in zip(loads, valid, strict=True)]
-            for row in np.flatnonzero(flips < 0.5).tolist() if self.config.flip else ():
-                rows[row] = mirrored(rows[row])  # type: ignore[arg-type]
-            pixels.write(first_row * blank.nbytes, rows)
+        pictures = self._pictures(draw, records, random_crops(self.config.crop, *crop_numbers))
+        image_ids, valid, skipped = [], [], []
+        for row, (image_id, picture, fault) in enumerate(pictures):
+            image_ids.append(image_id)
+            valid.append(not (fault or image_id in self.withheld))
+            skipped += [(records[row].name, fault)] if fault else []
+            if pixels and self.spec:  # one at a time, while it is in the processor's cache
+                if picture is None or not valid[row]:
+                    picture = np.zeros((self.spec.size, self.spec.size, 3), np.uint8)
+                elif self.config.flip and flips[row] < 0.5:
+                    picture = mirrored(picture)
+                pixels.write((first_row + row) * picture.nbytes, picture)
         tokens, text_ids = self._tokenize(records, choices.tolist())
         return Rows(
             tokens,
-            np.array([one.image_id for one in loads], np.uint64),
+            np.array(image_ids, np.uint64),
             text_ids,
             np.array([-1 if r.label is None else r.label for r in records]),
             np.array(valid),
             [record.name for record in records],
-            [(r.name, one.fault) for r, one in zip(records, loads, strict=True) if one.fault],
+            skipped,
         )
 
     def _records(self, draw: Draw) -> list[Record]:
@@ -91,17 +97,18 @@ class Loader:
             for part, (where, *span) in zip(draw.parts.tolist(), draw.places.tolist(), strict=True)
         ]
 
-    def _pictures(self, draw: Draw, records: Sequence[Record], crops: np.ndarray) -> list[Loaded]:
-        caches = [self.caches.get(part) for part in draw.parts.tolist()]
-        indices = draw.places[:, 0].tolist()
-        cached = (cache.get(i) if cache else None for cache, i in zip(caches, indices, strict=True))
-        loads = {row: loaded for row, loaded in enumerate(cached) if loaded}
-        rows = [row for row in range(len(records)) if row not in loads]
-        for row, record in zip(rows, with_downloads_begun(records[r] for r in rows), strict=True):
-            loads[row] = self._picture(record, Crop(*crops[row].tolist()))
-            if (cache := caches[row]) and not loads[row].fault:
-                cache.put(indices[row], loads[row])
-        return [loads[row] for row in range(len(records))]
+    def _pictures(
+        self, draw: Draw, records: Sequence[Record], crops: np.ndarray
+    ) -> Iterator[Loaded]:
+        places = list(zip(draw.parts.tolist(), draw.places[:, 0].tolist(), strict=True))
+        cached = [self.caches[part].get(i) if part in self.caches else None for part, i in places]
+        unread = iter(with_downloads_begun(itertools.compress(records, map(operator.not_, cached))))
+        for (part, index), loaded, crop in zip(places, cached, crops.tolist(), strict=True):
+            if not loaded:
+                loaded = self._picture(next(unread), Crop(*crop))
+                if part in self.caches and not loaded.fault:
+                    self.caches[part].put(index, loaded)
+            yield loaded
 
     def _picture(self, record: Record, crop: Crop) -> Loaded:
         spec = self.spec

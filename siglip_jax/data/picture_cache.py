@@ -29,7 +29,7 @@ class PictureCache:
         """The id comes last, since it tells other workers that the pixels are there."""
         if loaded.pixels is not None:
             offset = ID_BYTES * self._records + index * loaded.pixels.nbytes
-            self._file.write(offset, [loaded.pixels])
+            self._file.write(offset, loaded.pixels)
         self._ids[index] = loaded.image_id
 
     @functools.cached_property

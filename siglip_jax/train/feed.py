@@ -16,6 +16,7 @@ from siglip_jax.losses import wide_ids
 from siglip_jax.sharding import failing_together, gather_json, row_sharding
 from siglip_jax.train.batch import Batch, with_shared_captions
 from siglip_jax.train.image_cache import ImageCache
+from siglip_jax.train.input_watch import InputWatch
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.teacher import TeacherModel
 
@@ -39,6 +40,7 @@ class Feed(contextlib.AbstractContextManager):
         self._plan, self._spec, self._source = plan, spec, source
         self._position: Any = None
         self._named: set[str] = set()
+        self._watch = InputWatch()
         with failing_together():
             self._teacher = TeacherModel(plan) if plan.config.loss.distils else None
             self._offsets = _class_offsets(source) if plan.config.loss.class_bias else None
@@ -58,7 +60,8 @@ class Feed(contextlib.AbstractContextManager):
             local, *for_teacher = map(next, self._streams)
         except UserError as error:
             raise BadData(str(error)) from None
-        self.seconds_waited += time.perf_counter() - start
+        self.seconds_waited += (end := time.perf_counter()) - start
+        self._watch.note(start, end, len(local.valid))
         self._position = local.position
         self._name_skipped(local)
         batch = self._on_devices(local)

@@ -5,7 +5,6 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -35,13 +34,12 @@ class SharedFile:
     def read(self, offset: int, length: int) -> bytes:
         return os.pread(self.descriptor, length, offset)
 
-    def write(self, offset: int, parts: Iterable[Any]) -> int:
-        """Writes contiguous buffers one after another, and tells where they end."""
-        for part in parts:
-            rest = memoryview(part).cast("B")
-            while rest:
-                written = os.pwrite(self.descriptor, rest, offset)
-                rest, offset = rest[written:], offset + written
+    def write(self, offset: int, buffer: Any) -> int:
+        """Tells where it ends."""
+        rest = memoryview(buffer).cast("B")
+        while rest:
+            written = os.pwrite(self.descriptor, rest, offset)
+            rest, offset = rest[written:], offset + written
         return offset
 
     def array(self, shape: tuple[int, ...], dtype: DTypeLike, offset: int = 0) -> np.ndarray:

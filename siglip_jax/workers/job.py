@@ -31,7 +31,9 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         self._stack = contextlib.ExitStack()
         self._pool = self._stack.enter_context(worker_pool(workers))
         self.width = self._pool.size or core_count()  # calls that can compute at the same time
-        self._number, self._target = next(_numbers), [target]
+        self._number = next(_numbers)
+        self._target: Target | None = target  # until the workers take over
+        self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(self.width, "siglip-decode")
         self._seconds = 0.0  # that calls have taken on threads
         self._loaded: Future[None] | None = None
@@ -49,52 +51,56 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         result: Future[Result] = Future()
         self._unanswered.add(result)
         result.add_done_callback(self._unanswered.discard)
+        call = result, function, arguments, lane
         if self._is_closed:
             result.cancel()
-        elif self._goes_to_workers():
-            kind = Kind.COMPUTE if lane is None else Kind.WAIT
-            message = Message.of(kind, next(_numbers), (self._number, function, arguments))
-            self._pool.submit(Call(message, result), lane)
+        elif self._target is None:
+            self._send(*call)
         elif lane is None:
-            self._threads.submit(self._run, result, function, *self._target, *arguments)
+            self._threads.submit(self._run, *call)
         else:  # Unlike a pool's, this thread does not keep a program from ending during an outage.
-            call = (result, function, *self._target, *arguments)
             threading.Thread(None, self._run, "siglip-storage", call, daemon=True).start()
         return result
 
-    def expect_much(self) -> None:
-        """Starts the workers now, and makes every further call wait for them."""
-        if self._pool.size:
-            self._load().result()
-
     def __exit__(self, *_: Any) -> None:
-        self._is_closed = True
+        with self._lock:
+            self._is_closed = True
         for result in self._unanswered.copy():
             result.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._pool.forget(self._number)
         self._stack.close()
 
-    def _goes_to_workers(self) -> bool:
-        is_worth_it = self._pool.is_started or self._seconds > START_SECONDS * self.width
-        if not (self._pool.size and is_worth_it):
-            return False
-        if not (self._load().done() or self._pool.requested):
-            return False
-        self._load().result()
-        self._target.clear()  # with any files that it holds open
-        return True
-
-    def _load(self) -> Future[None]:
-        if self._loaded is None:
-            self._loaded = Future()
-            self._pool.load(Call(Message.of(Kind.LOAD, self._number, *self._target), self._loaded))
-        return self._loaded
-
-    def _run(self, result: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
-        start = time.perf_counter()
+    def _run(
+        self, result: Future[Any], function: Callable[..., Any], arguments: tuple, lane: int | None
+    ) -> None:
+        """Here, unless the workers have become ready while the call waited for its thread."""
         try:
-            settle(result, function(*arguments))
+            if (target := self._own_target()) is None:
+                self._send(result, function, arguments, lane)
+                return
+            start = time.perf_counter()
+            value = function(target, *arguments)
+            self._seconds += time.perf_counter() - start
+            settle(result, value)
         except BaseException as error:
             settle(result, error=error)
-        self._seconds += time.perf_counter() - start
+
+    def _own_target(self) -> Target | None:
+        is_worth_it = self._pool.is_started or self._seconds > START_SECONDS * self.width
+        with self._lock:
+            if self._pool.size and is_worth_it and not (self._loaded or self._is_closed):
+                load = Call(Message.of(Kind.LOAD, self._number, self._target), Future())
+                self._pool.load(load)
+                self._loaded = load.result
+        if self._loaded and (self._loaded.done() or self._pool.requested):
+            self._loaded.result()
+            self._target = None  # which closes any files that it holds
+        return self._target
+
+    def _send(
+        self, result: Future[Any], function: Callable[..., Any], arguments: tuple, lane: int | None
+    ) -> None:
+        kind = Kind.COMPUTE if lane is None else Kind.WAIT
+        message = Message.of(kind, next(_numbers), (self._number, function, arguments))
+        self._pool.submit(Call(message, result), lane)

@@ -40,7 +40,7 @@ class Message(NamedTuple):
     def of(cls, kind: Kind, number: int, content: Any = None) -> "Message":
         body, files = io.BytesIO(), [SharedFile.in_memory()]
         _Packer(body, files).dump(content)
-        files[0].write(0, [body.getbuffer()])
+        files[0].write(0, body.getbuffer())
         return cls(kind, number, files)
 
     def content(self) -> Any:
@@ -84,7 +84,7 @@ class _Packer(cloudpickle.Pickler):
             return _attached, (len(self._files) - 1,)
         if type(value) is np.ndarray and value.nbytes >= LARGE_ARRAY and value.dtype != object:
             file = SharedFile.in_memory()
-            file.write(0, [np.ascontiguousarray(value)])
+            file.write(0, np.ascontiguousarray(value).ravel().view(np.uint8))
             return SharedFile.array, (file, value.shape, value.dtype)
         return super().reducer_override(value)
 

@@ -27,6 +27,8 @@ START += "worker.main(int(sys.argv[1]))"
 # Each worker has one core, and none may take an accelerator.
 ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
 ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# glibc would give each picture's memory back to the system, and fault it in again for the next.
+ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 # These reach a whole job. Its trainer then needs batches until it has saved.
 UNHEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
@@ -72,12 +74,16 @@ class _Process:
         return kinds.count(Kind.COMPUTE) + DEPTH * kinds.count(Kind.LOAD)
 
 
+def default_size() -> int:
+    return min(core_count(), MOST_BY_DEFAULT)
+
+
 class Pool:
     """`size` workers, once started. By default that is one for each core, and only on demand."""
 
     def __init__(self, size: int | None):
         self.requested = size
-        self.size = min(core_count(), MOST_BY_DEFAULT) if size is None else size
+        self.size = default_size() if size is None else size
         self.users = 0
         self._processes: list[_Process] = []
         self._loads: dict[int, Call] = {}  # by job

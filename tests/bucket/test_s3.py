@@ -241,3 +241,16 @@ def test_reading_imports_no_other_stores_client_and_ends_quietly(s3):
     )
     ended = subprocess.run([sys.executable, "-c", code, s3 / "a"], capture_output=True, text=True)
     assert (ended.stdout, ended.stderr) == ("1 set()\n", "")
+
+
+def test_array_records_are_refused_with_what_to_do(tmp_path, s3, capsys):
+    _, remote = uploaded(corpus.write_array_records, PAIRS, tmp_path, s3)
+    assert "only from a disk or gs://" in failure(capsys, "data", remote)
+
+
+def test_a_refused_login_is_no_fault_of_a_picture(tmp_path, s3, s3_server, capsys):
+    (table := tmp_path / "pairs.csv").write_text(f"image,caption\n{s3}/0.png,a cat\n")
+    s3_server.fault = lambda request: (400, "ExpiredToken")
+    assert "refuses the credentials" in failure(capsys, "data", table)
+    with pytest.raises(outages.Unusable):
+        corpus.train(table, 1, batch_size=1)

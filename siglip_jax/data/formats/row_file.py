@@ -45,7 +45,7 @@ class RowFile:
         for rows in filter(len, pieces):
             lengths.append(pc.binary_length(rows).to_numpy())
             content = memoryview(rows.buffers()[2])[: lengths[-1].sum()]
-            end = self.file.write(end, [content])
+            end = self.file.write(end, content)
             digest.update(content)
         self.starts = np.concatenate(lengths, dtype=np.int64)
         self.starts.cumsum(out=self.starts)

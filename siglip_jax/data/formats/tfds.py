@@ -79,6 +79,11 @@ def _open_split(folder: str, info: Any, split: str, options: SourceOptions) -> S
     file_format = info.file_format.value if info.file_format else "tfrecord"
     if file_format not in readers:
         raise UserError(f"{folder} is in {file_format}: prepare it as array_record or tfrecord")
+    if file_format == "array_record" and not Path(folder).holds_array_records():
+        raise UserError(
+            f"{folder} is in ArrayRecord files, which can be read only from a disk or gs://: "
+            "copy it there, or prepare it with `tfds build --file_format tfrecord`"
+        )
     source = readers[file_format](f"{folder}:{split}", options, parts, info.features)
     source.size, source.layout = sum(part.take for part in parts), f"TFDS, in {file_format} files"
     return source

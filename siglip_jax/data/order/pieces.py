@@ -35,6 +35,11 @@ class Piece(NamedTuple):
         left = max(1 - self.marked_offset / max(self.size, 1), 0.01)
         return left * (self.high - self.low) / self.period
 
+    def from_record(self, position: int, mark: Mark) -> "Piece":
+        return self._replace(
+            position=position, marked_position=mark.position, marked_offset=mark.offset
+        )
+
     def holds(self, position: int) -> bool:
         return position >= self.position and self.low <= position % self.period < self.high
 

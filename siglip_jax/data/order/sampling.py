@@ -10,9 +10,10 @@ from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.order import former_streams
 from siglip_jax.data.order.draws import Draw
 from siglip_jax.data.order.pieces import Shares
+from siglip_jax.data.order.reading import Limit, PieceReader
 from siglip_jax.data.order.shuffling import Permutations, Schedule, Stratified
 from siglip_jax.data.order.streaming import Stream
-from siglip_jax.data.order.windows import Limit, WindowReader
+from siglip_jax.data.order.windows import HELD
 from siglip_jax.data.records import IndexedSource, ShardedSource, Source
 from siglip_jax.errors import UserError
 from siglip_jax.workers.job import Job
@@ -33,7 +34,7 @@ class Sampler:
         seed: int,
         host: int,
         hosts: int,
-        start_job: Callable[[WindowReader], Job[WindowReader]],
+        start_job: Callable[[PieceReader], Job[PieceReader]],
     ):
         self.batch_size, self.seed, self.host = batch_size, seed % 2**64, host
         self.rows = batch_size // hosts
@@ -42,8 +43,8 @@ class Sampler:
         parts, weights = parts_of(train)
         self.schedule = Schedule(weights)
         self.orders: list[Permutations | Stratified | Stream] = []
-        # Each stream holds two windows. Shuffling fewer records than a batch would change nothing.
-        windows = 2 * sum(isinstance(part, ShardedSource) for part in parts) or 1
+        # Shuffling fewer records than a batch would change nothing.
+        windows = HELD * sum(isinstance(part, ShardedSource) for part in parts) or 1
         limit = Limit(max(config.shuffle_buffer, self.rows), (config.shuffle_mib << 20) // windows)
         for number, part in enumerate(parts):
             key = (self.seed, number)
@@ -51,7 +52,7 @@ class Sampler:
                 order = Stratified(part, *key) if config.stratify else Permutations(part.size, *key)
                 self.orders.append(order)
             elif isinstance(part, ShardedSource) and not config.stratify:
-                readers = start_job(WindowReader(part))
+                readers = start_job(PieceReader(part))
                 self.orders.append(Stream(Shares(part, hosts, *key), host, limit, readers))
             else:
                 raise UserError(f"data.stratify needs random access, and {part.name} is a stream")

@@ -1,24 +1,23 @@
 """The order of training examples in shards: many read side by side, shuffled, and resumable."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from siglip_jax.data.order.pieces import Piece, Shares
-from siglip_jax.data.order.windows import Limit, WindowReader
+from siglip_jax.data.order.reading import Limit, PieceReader
+from siglip_jax.data.order.windows import Window, WindowFiles
+from siglip_jax.data.records import Mark
 from siglip_jax.errors import UserError
 from siglip_jax.workers.files import SharedFile
 from siglip_jax.workers.job import Job
 
-FIRST_LIMIT = Limit(5000, 128 << 20)  # Windows double from here, so the first batch comes soon.
-SPARE_BYTES = 4 << 30  # after a piece's room in a window, for its last record; free if unused
-
-_window_numbers = itertools.count()
+# Windows begin small, so that the first batch comes soon, and grow, a little at a time.
+FIRST_LIMIT, GROWTH = Limit(5000, 128 << 20), 1.25
+PACE = 1.5  # of reading the next window, against using this one: no bursts, but done in good time
 
 
 class Place(NamedTuple):
@@ -41,39 +40,6 @@ class Place(NamedTuple):
         )
 
 
-class Window:
-    """The next records of every open piece, in proportion to what is left, so all end together."""
-
-    def __init__(self, place: Place, readers: Job[WindowReader]):
-        self.place, self._readers = place, readers
-        self.number, self.file = next(_window_numbers), SharedFile.in_memory()
-        self._reads: list[Future[tuple[np.ndarray, Piece | None]]] = []
-        pieces, limit = place.pieces, place.limit
-        sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])
-        counts = sizes
-        if all(piece.marked_position and piece.marked_offset for piece in pieces):
-            counts = sizes * [piece.marked_position / piece.marked_offset for piece in pieces]
-        self._limits = [
-            Limit(math.ceil(limit.records * count), math.ceil(limit.bytes * size))
-            for count, size in zip(counts / counts.sum(), sizes / sizes.sum(), strict=True)
-        ]
-
-    def begin(self, share: float) -> None:
-        """Has at least this share of the pieces being read."""
-        pieces = self.place.pieces
-        for number in range(len(self._reads), min(math.ceil(share * len(pieces)), len(pieces))):
-            start = number * (self.place.limit.bytes + SPARE_BYTES)
-            arguments = pieces[number], self._limits[number], self.file, start, len(pieces)
-            lane = pieces[number].shard
-            self._reads.append(self._readers.submit(WindowReader.read, *arguments, lane=lane))
-
-    def finish(self) -> tuple[np.ndarray, list[Piece]]:
-        """Each record's offset and length, and what is left of the pieces."""
-        self.begin(1)
-        spans, rests = zip(*(read.result() for read in self._reads), strict=True)
-        return np.concatenate(spans), list(filter(None, rests))
-
-
 class Stream:
     """One host's endless share of a sharded source.
 
@@ -82,8 +48,15 @@ class Stream:
     so resuming reads one window again. Nothing here depends on who does the reading.
     """
 
-    def __init__(self, shares: Shares, host: int, limit: Limit, readers: Job[WindowReader]):
+    _place: Place
+    _window: Window
+    _spans: np.ndarray  # of the current window's records, shuffled
+    _used: int
+    _skip: int  # records of the next window that were used before a resume
+
+    def __init__(self, shares: Shares, host: int, limit: Limit, readers: Job[PieceReader]):
         self.shares, self.host, self.limit, self._readers = shares, host, limit, readers
+        self._files = WindowFiles()
         self._of_epoch = functools.lru_cache(1)(functools.partial(shares.of_epoch, host=host))
         self._start_at(Place(Limit(*map(min, FIRST_LIMIT, limit))))
 
@@ -95,18 +68,18 @@ class Stream:
             if self._used >= len(self._spans):
                 self._advance()
             spans = self._spans[self._used : self._used + count - filled]
-            places[filled : filled + len(spans), 0] = self._current.number
+            places[filled : filled + len(spans), 0] = self._window.number
             places[filled : filled + len(spans), 1:] = spans
-            windows[self._current.number] = self._current.file
+            windows[self._window.number] = self._window.file
             filled, self._used = filled + len(spans), self._used + len(spans)
-        if count:  # Bit by bit, so that reading never holds up decoding, and done in good time.
-            self._next.begin(2 * self._used / len(self._spans))
+        if count:
+            self._next.read_ahead(PACE * self._used / len(self._spans))
         return places
 
     def state(self) -> dict[str, Any]:
         if self._used >= len(self._spans):
-            return {"place": self._next.place._asdict(), "used": self._skip}
-        return {"place": self._current.place._asdict(), "used": self._used}
+            return {"place": self._next_place._asdict(), "used": self._skip}
+        return {"place": self._place._asdict(), "used": self._used}
 
     def restore(self, states: Sequence[dict[str, Any]]) -> None:
         """Exact on the same hosts. Others share what was left when each one's window began."""
@@ -126,24 +99,26 @@ class Stream:
         self._start_at(Place(limit, epoch=last_of_round, inherited=mine))
 
     def _start_at(self, place: Place, skip: int = 0) -> None:
-        self._current = self._next = Window(self._with_pieces(place), self._readers)
-        self._spans: np.ndarray = np.empty((0, 2), np.int64)  # of the current window, shuffled
-        self._used: int = 0
-        self._skip: int = skip  # records of the next window that were used before a resume
+        self._plan_next(place)
+        self._spans, self._used, self._skip = np.empty((0, 2), np.int64), 0, skip
 
     def _advance(self) -> None:
-        give_up = self._next.place.epoch + 2 * self.shares.hosts  # past a whole round
+        give_up = self._next_place.epoch + 2 * self.shares.hosts  # past a whole round
         while self._used >= len(self._spans):
-            self._current, place = self._next, self._next.place
+            place = self._place = self._next_place
+            self._window = self._next
             if place.epoch > give_up:
                 raise UserError(f"{self.shares.source.name} has no records left")
-            spans, rests = self._current.finish()
+            spans, rests = self._window.finish()
             seed = [*self.shares.key, self.host, place.epoch, place.window]
             self._spans = spans[np.random.default_rng(seed).permutation(len(spans))]
             self._used, self._skip = self._skip, 0
-            limit = Limit(*(min(2 * a, b) for a, b in zip(place.limit, self.limit, strict=True)))
-            place = place._replace(limit=limit, window=place.window + 1, pieces=rests)
-            self._next = Window(self._with_pieces(place), self._readers)
+            limit = Limit(*map(min, (math.ceil(GROWTH * old) for old in place.limit), self.limit))
+            self._plan_next(place._replace(limit=limit, window=place.window + 1, pieces=rests))
+
+    def _plan_next(self, place: Place) -> None:
+        place = self._next_place = self._with_pieces(place)
+        self._next = Window(place.pieces, place.limit, self._readers, self._files)
 
     def _with_pieces(self, place: Place) -> Place:
         """Once a group has ended, opens the next. An epoch's groups are of about equal size."""
@@ -175,7 +150,7 @@ class Stream:
         return [
             piece
             if piece.size == sizes[piece.shard]
-            else piece._replace(size=sizes[piece.shard], marked_position=0, marked_offset=0)
+            else piece._replace(size=sizes[piece.shard]).from_record(piece.position, Mark())
             for piece in pieces
             if piece.shard < len(sizes)
         ]

@@ -1,82 +1,82 @@
-"""Read the next records of a shard into shared memory, where any worker can decode them."""
+"""A window: the records that are shuffled together, drawn from all of a host's open shards."""
 
+import collections
 import itertools
-import pickle
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
 from siglip_jax.data.order.pieces import Piece
-from siglip_jax.data.records import Mark, Record, ShardedSource
-from siglip_jax.storage.blocks import one_of
+from siglip_jax.data.order.reading import Limit, PieceReader, Room
 from siglip_jax.workers.files import SharedFile
+from siglip_jax.workers.job import Job
 
-Marked = tuple[Record, Mark]
+HELD = 2  # windows of a stream: one in use, and one being read
+OVERFLOW_BYTES = 4 << 30  # for each piece; what is never written takes no memory
 
-WRITE_BYTES = 1 << 18
-RECORD_BYTES = 200  # counted for a name and the like, so that moving a source changes no window
-
-
-class Limit(NamedTuple):
-    records: int
-    bytes: int
+_numbers = itertools.count()
 
 
-class WindowReader:
-    """It keeps each piece open between windows, since not every shard can be entered midway."""
+class WindowFiles:
+    """Used again and again, since fresh memory can cost more than reading into it does."""
 
-    def __init__(self, source: ShardedSource):
-        self.source = source
-        self._open: dict[Piece, tuple[Marked | None, Iterator[Marked]]] = {}
+    def __init__(self) -> None:
+        self._idle: collections.deque[SharedFile] = collections.deque(maxlen=1)
+        self._lent: weakref.WeakSet[SharedFile] = weakref.WeakSet()
 
-    def __reduce__(self) -> tuple[type, tuple[ShardedSource]]:
-        return WindowReader, (self.source,)
+    def has_spare(self) -> bool:
+        return len(self._lent) < HELD
 
-    def read(
-        self, piece: Piece, limit: Limit, window: SharedFile, start: int, pieces: int
-    ) -> tuple[np.ndarray, Piece | None]:
-        """Stores records from `start` on until a limit is reached, as one of so many `pieces`.
-
-        Gives each one's offset and length, [n, 2], and what is left of the piece.
-        """
-        lengths: list[int] = []
-        unwritten, written, counted, rest = bytearray(), start, 0, None
-        first, later = self._open.pop(piece) if piece in self._open else self._opened(piece, pieces)
-        for record, mark in itertools.chain([first] if first else [], later):
-            if len(lengths) >= limit.records or counted >= limit.bytes:
-                rest = piece._replace(
-                    position=self.source.position_of(record.index),
-                    marked_position=mark.position,
-                    marked_offset=mark.offset,
-                )
-                self._open[rest] = (record, mark), later
-                break
-            stored, counted = _stored(record), counted + _bytes_in(record)
-            lengths.append(len(stored))
-            unwritten += stored
-            if len(unwritten) >= WRITE_BYTES:
-                written, unwritten = window.write(written, [unwritten]), bytearray()
-        window.write(written, [unwritten])
-        sizes = np.array(lengths, np.int64)
-        return np.stack([start + sizes.cumsum() - sizes, sizes], axis=1), rest
-
-    def _opened(self, piece: Piece, pieces: int) -> tuple[Marked | None, Iterator[Marked]]:
-        marked = self.source.read_from(piece.shard, piece.mark)
-        held = (pair for pair in marked if piece.holds(self.source.position_of(pair[0].index)))
-        with one_of(pieces):
-            return next(held, None), held
+    def lend(self) -> SharedFile:
+        """It comes back when no window, batch or call refers to the result any more."""
+        file = self._idle.pop() if self._idle else SharedFile.in_memory()
+        self._lent.add(lent := SharedFile(os.dup(file.descriptor)))
+        weakref.finalize(lent, self._idle.append, file)
+        return lent
 
 
-def _bytes_in(record: Record) -> int:
-    picture = len(record.image) if isinstance(record.image, bytes) else 0
-    return RECORD_BYTES + picture + sum(map(len, record.texts))
+class Window:
+    """The next records of every piece, in proportion to what is left, so that all end together."""
 
+    file: SharedFile  # once reading has begun
 
-def _stored(r: Record) -> bytes:
-    return pickle.dumps((r.name, r.index, r.image, r.texts, r.label, r.why_no_text))
+    def __init__(
+        self, pieces: Sequence[Piece], limit: Limit, readers: Job[PieceReader], files: WindowFiles
+    ):
+        self.number = next(_numbers)
+        self._pieces, self._readers, self._files = pieces, readers, files
+        self._reads: list[Future[tuple[np.ndarray, Piece | None]]] = []
+        counts = sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])
+        if all(piece.marked_position and piece.marked_offset for piece in pieces):
+            counts = sizes * [piece.marked_position / piece.marked_offset for piece in pieces]
+        records = np.ceil(limit.records * counts / counts.sum()).astype(int)
+        windows = math.ceil(sizes.sum() / limit.bytes)  # of equal size, so that the last mixes too
+        budgets = np.ceil(sizes / windows if windows > 1 else limit.bytes * sizes / sizes.sum())
+        budgets = budgets.astype(int)
+        self._limits = list(map(Limit, records.tolist(), budgets.tolist()))
+        self._starts = [0, *np.minimum(budgets, sizes).astype(int).cumsum().tolist()]
 
+    def read_ahead(self, share: float) -> None:
+        """Has this share of the pieces being read, unless an earlier window is still in memory."""
+        if self._reads or self._files.has_spare():
+            self._begin(math.ceil(share * len(self._pieces)))
 
-def stored_record(window: SharedFile, offset: int, length: int) -> Record:
-    """Only `WindowReader` has written there: the file has no name."""
-    return Record(*pickle.loads(window.read(offset, length)))
+    def finish(self) -> tuple[np.ndarray, list[Piece]]:
+        """Each record's offset and length in `file`, and what is left of the pieces."""
+        self._begin(len(self._pieces))
+        spans, rests = zip(*(read.result() for read in self._reads), strict=True)
+        return np.concatenate(spans), list(filter(None, rests))
+
+    def _begin(self, count: int) -> None:
+        for n in range(len(self._reads), min(count, len(self._pieces))):
+            if not n:
+                self.file = self._files.lend()
+            overflow = (self._starts[-1] // OVERFLOW_BYTES + 1) * OVERFLOW_BYTES * (n + 1)
+            room = Room(self.file, self._starts[n], self._starts[n + 1], overflow)
+            piece = self._pieces[n]
+            arguments = piece, self._limits[n], room, len(self._pieces)
+            self._reads.append(self._readers.submit(PieceReader.read, *arguments, lane=piece.shard))

@@ -10,6 +10,7 @@ from siglip_jax.data.pictures.decoding import LARGE
 from siglip_jax.data.pictures.orientation import upright_turn
 from siglip_jax.data.pictures.quiet import quietly
 
+APP1 = b"\xff\xe1"  # the marker of EXIF and of XMP
 FACTORS = (8, 4, 2)  # The decoder can shrink by others too, but is slower at those than at none.
 
 
@@ -18,13 +19,18 @@ def decode_plain_jpeg(encoded: bytes, min_side: int) -> np.ndarray | None:
     if not encoded.startswith(b"\xff\xd8"):
         return None
     try:
-        with quietly():
-            header = JpegImageFile(io.BytesIO(encoded))
-            width, height = header.size
-            if header.mode == "CMYK" or width * height > LARGE or upright_turn(header) is not None:
-                return None
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
+        if colours in ("CMYK", "YCCK") or width * height > LARGE or _is_turned(encoded):
+            return None
         factor = next((one for one in FACTORS if min(width, height) >= one * min_side), 1)
         least = {"min_width": -(-width // factor), "min_height": -(-height // factor)}
         return simplejpeg.decode_jpeg(encoded, strict=True, **least)
     except Exception:  # of many types; the long way mends the fault or names it
         return None
+
+
+def _is_turned(encoded: bytes) -> bool:
+    if APP1 not in encoded:
+        return False
+    with quietly():
+        return upright_turn(JpegImageFile(io.BytesIO(encoded))) is not None
