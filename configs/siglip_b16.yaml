@@ -10,7 +10,7 @@ model:
   tokenizer: google/siglip-base-patch16-224  # the paper's 32,000 pieces, learnt on English C4
 data:
   holdout: auto  # the source's own validation or test split, or else 2,000 pictures
-  shuffle_buffer: 250000
+  shuffle_mib: 16384  # room for the default shuffle_buffer, 250,000 pairs, at up to 34 kB each
 loss:
   scale: 10.0
   bias: -10.0

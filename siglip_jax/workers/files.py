@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 
 class SharedFile:
-    """A worker that is sent one reads and writes the same bytes. Unwritten parts take no room."""
+    """A worker that is sent one reads and writes the same bytes."""
 
     def __init__(self, descriptor: int):
         self.descriptor = descriptor

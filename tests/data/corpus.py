@@ -277,3 +277,13 @@ WRITERS = [
     write_array_records,
     *STREAMS,
 ]
+
+
+def joined(batches):
+    fields = ("pixels", "tokens", "image_ids", "text_ids", "valid")
+    return [np.concatenate([getattr(batch, name) for batch in batches]).tolist() for name in fields]
+
+
+def stored(*batches):
+    """Their positions, as a checkpoint gives them back."""
+    return json.loads(json.dumps([batch.position for batch in batches]))

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from siglip_jax.cli.main import main
 from tests.data.corpus import make_pairs, picture, write_csv, write_files
 
@@ -93,3 +95,21 @@ def test_checking_a_table_loads_no_heavy_library(tmp_path):
         "assert not {'jax', 'grain', 'tensorflow_datasets'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write_csv(tmp_path, make_pairs(2))], check=True)
+
+
+def test_speed_is_measured_in_the_workers_that_are_asked_for(tmp_path, capsys):
+    table = str(write_csv(tmp_path, make_pairs(40, corrupt=range(20))))
+    options = ["--speed", "--seconds=1", "--image_size=16", "--crop=0.5", "--workers=1"]
+    assert main(["data", table, *options, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["workers"], found["image_size"], found["batch_size"]) == (1, 16, 40)
+    assert found["pairs_per_second"] > 0 < found["trainer_microseconds_per_pair"]
+    assert main(["data", table, *options]) == 0
+    assert "pairs a second at 16 px" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [["--workers=2"], ["--speed", "--limit=5"]])
+def test_an_option_that_would_do_nothing_is_refused(options, capsys):
+    with pytest.raises(SystemExit):
+        main(["data", "scenes", *options])
+    assert "--speed" in capsys.readouterr().err.splitlines()[-1]

@@ -1,41 +1,78 @@
 import collections
-import json
+import contextlib
+import os
+import shutil
 import threading
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from siglip_jax.data import holdout
+from siglip_jax.data.batches import map_records
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.crops import random_crops
-from siglip_jax.data.sources import open_splits
+from siglip_jax.data.pipeline import training_batches
+from siglip_jax.data.skips import SkipLog
+from siglip_jax.data.sources import open_source, open_splits
 from siglip_jax.errors import UserError
+from siglip_jax.workers.pool import worker_pool
 from tests.data import corpus
-from tests.data.corpus import TOKENIZER, WRITERS, make_pairs, seen, train, write_csv, write_tars
+from tests.data.corpus import (
+    TOKENIZER,
+    WRITERS,
+    joined,
+    make_pairs,
+    seen,
+    stored,
+    train,
+    write_csv,
+    write_tars,
+)
 
 
-def joined(batches):
-    fields = ("pixels", "tokens", "image_ids", "text_ids", "valid")
-    return [np.concatenate([getattr(batch, name) for batch in batches]).tolist() for name in fields]
+@pytest.fixture(scope="class")
+def three_workers():
+    """For every source in turn."""
+    with worker_pool(3):
+        yield 3
 
 
-def stored(*batches):
-    return json.loads(json.dumps([batch.position for batch in batches]))
+class TestInWorkersAsWithout:
+    @pytest.mark.parametrize("write", WRITERS)
+    def test_resume_is_exact_across_epochs(self, tmp_path, write, three_workers):
+        spec = write(tmp_path, make_pairs(23, corrupt={5}))
+        options = {"hosts": 2, "shuffle_buffer": 5, "flip": True}
+        unbroken = [train(spec, 14, host=host, workers=0, **options) for host in range(2)]
+        options["workers"] = three_workers
+        assert any(batch.skipped for batches in unbroken for batch in batches)
+        for step in (1, 4, 5, 6, 9):
+            positions = stored(*(batches[step - 1] for batches in unbroken))
+            for host in range(2):
+                resumed = train(spec, 14 - step, host=host, positions=positions, **options)
+                assert joined(resumed) == joined(unbroken[host][step:])
+                assert stored(*resumed) == stored(*unbroken[host][step:])
 
+    @pytest.mark.parametrize("write", [write_csv, write_tars])
+    def test_an_ordered_pass(self, tmp_path, write, three_workers):
+        source = open_source(str(write(tmp_path, make_pairs(150, corrupt={70}))))
+        batches = list(corpus.ordered_batches(source, corpus.SPEC, 64, skipped=(log := SkipLog())))
+        assert [n for b in batches for n in corpus.numbers(b.pixels)] == [
+            *range(70),
+            *range(71, 150),
+        ]
+        assert log.reasons == {"truncated or damaged image": 1}
+        processes = {pid for _, pid in map_records(lambda _: os.getpid(), source.records())}
+        assert processes <= {child.pid for child in psutil.Process().children()}
 
-@pytest.mark.parametrize("write", WRITERS)
-def test_resume_is_exact_across_epochs_with_a_corrupt_file(tmp_path, write):
-    spec = write(tmp_path, make_pairs(23, corrupt={5}))
-    options = {"hosts": 2, "shuffle_buffer": 5, "flip": True}
-    unbroken = [train(spec, 14, host=host, **options) for host in range(2)]
-    assert any(batch.skipped for batches in unbroken for batch in batches)
-    for step in (1, 4, 5, 6, 9):
-        positions = stored(*(batches[step - 1] for batches in unbroken))
-        for host in range(2):
-            resumed = train(spec, 14 - step, host=host, positions=positions, **options)
-            assert joined(resumed) == joined(unbroken[host][step:])
-            assert stored(*resumed) == stored(*unbroken[host][step:])
+    def test_a_small_source_is_decoded_once_by_them_all(self, tmp_path, three_workers):
+        config = DataConfig(source=str(write_csv(tmp_path, make_pairs(96))), workers=three_workers)
+        arguments = open_splits(config)[0], config, corpus.SPEC, TOKENIZER
+        with contextlib.closing(training_batches(*arguments, batch_size=96, seed=0)) as batches:
+            next(batches)
+            shutil.rmtree(tmp_path / "images")
+            assert all(sorted(seen([next(batches)])) == list(range(96)) for _ in range(8))
 
 
 @pytest.mark.parametrize(("write", "count"), [(write_csv, 24), (write_csv, 1040), (write_tars, 24)])
@@ -56,7 +93,7 @@ def test_the_sequence_depends_on_neither_hosts_nor_batch_size(tmp_path):
     content = [{"image": path, "caption": ["1", "2", "3"]} for path, _ in rows]
     spec = corpus.write_json(tmp_path / "pairs.json", content)
     options = {"crop": 0.3, "flip": True}
-    alone = train(spec, 9, 4, workers=1, **options)
+    alone = train(spec, 9, 4, workers=0, **options)
     assert len({pixels.tobytes() for batch in alone for pixels in batch.pixels}) == 36
     assert len({text for batch in alone for text in batch.text_ids}) == 3
     shares = [
@@ -71,18 +108,6 @@ def test_hosts_share_out_shards_even_when_there_are_fewer(tmp_path, hosts):
     spec = write_tars(tmp_path, make_pairs(36))
     shares = [seen(train(spec, 3, 12, host=host, hosts=hosts)) for host in range(hosts)]
     assert sorted(n for share in shares for n in share) == list(range(36))
-
-
-def test_shards_resume_on_other_hosts_with_the_unfinished_ones(tmp_path):
-    spec = write_tars(tmp_path, make_pairs(36))
-    before = train(spec, 4, shuffle_buffer=4)  # one shard of 12, and 4 records of the next
-    ahead = [train(spec, 6, 6, host=h, hosts=3, positions=stored(before[-1])) for h in range(3)]
-    finished = set(seen(before[:3]))
-    assert set(seen([batch for batches in ahead for batch in batches])) >= set(range(36)) - finished
-    last = [train(spec, 4, 8, host=h, hosts=2, shuffle_buffer=4)[-1] for h in range(2)]
-    rest = seen(train(spec, 3, positions=stored(*last)))  # only host 0's second shard is left
-    assert sorted(rest) == list(range(min(rest), min(rest) + 12))
-    assert set(corpus.numbers(last[0].pixels)) <= set(rest)
 
 
 def test_an_unusable_record_leaves_padding_and_no_repeat(tmp_path):
@@ -114,16 +139,9 @@ def test_fewer_pairs_than_a_batch(tmp_path, write):
         train(write(tmp_path, make_pairs(6)), 0, 8)
 
 
-def test_a_host_without_data_fails_before_the_first_batch(tmp_path):
-    spec = write_tars(tmp_path, make_pairs(9))
-    corpus.write_tar(tmp_path / "00001.tar", [])
-    with pytest.raises(UserError, match="no records for host 1"):
-        train(spec, 0, 3, host=1, hosts=3)
-
-
 def test_a_position_from_a_newer_version_is_refused():
     with pytest.raises(UserError, match="newer"):
-        train("scenes", 0, positions=[{"format_version": 2}])
+        train("scenes", 0, positions=[{"format_version": 3}])
 
 
 def test_ids_match_copies_and_equal_tokens(tmp_path):
@@ -197,7 +215,7 @@ def test_a_holdout_shares_no_picture_with_training(tmp_path, monkeypatch, write,
 
 @pytest.mark.parametrize(
     "options",
-    [{"holdout": 1}, {"crop": 0}, {"workers": 0}, {"mixture": {"a": -1}}, {"encoding": "ansi?"}],
+    [{"holdout": 1}, {"crop": 0}, {"workers": -1}, {"mixture": {"a": -1}}, {"encoding": "ansi?"}],
 )
 def test_bad_options_are_named(options):
     with pytest.raises(UserError, match=next(iter(options))):

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import jax
+import psutil
 from jaxlib import _jax
 
 from siglip_jax.cli.main import main
@@ -33,6 +34,10 @@ def kill_during_next_save():
         kill()
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_a_worker():
+    psutil.Process().children()[0].kill()
 
 
 def interrupt():

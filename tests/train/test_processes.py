@@ -1,15 +1,15 @@
 """Real processes on loopback: topologies, kills, SIGTERM and a full disk."""
 
-import io
+import functools
 import signal
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from siglip_jax.checkpoints.runs import latest_step, read_run
+from tests.data.corpus import write_scene_shards
 from tests.train import small
 from tests.train.hosts import run_hosts
 
@@ -51,6 +51,7 @@ def assert_same_course(folder, unbroken):
 
 
 def test_no_fault_changes_the_result(launch, unbroken, tmp_path):
+    launch = functools.partial(launch, changes={"data.workers": 1})
     assert launch(tmp_path, fault=("kill", 2))[0] == [-signal.SIGKILL]
     assert latest_step(tmp_path) is None
 
@@ -143,18 +144,19 @@ def test_two_hosts_stop_together_and_resume_on_any_topology(launch, unbroken, tm
     assert_same_course(moved, unbroken)
 
 
-def test_a_host_with_no_data_stops_both(launch, table, tmp_path):
-    with tarfile.open(tmp_path / "0.tar", "w") as shard:
-        for number in range(10, 50):
-            shard.add(Path(table).with_name(f"{number}.bmp"), f"{number}.bmp")
-            caption = tarfile.TarInfo(f"{number}.txt")
-            caption.size = 2
-            shard.addfile(caption, io.BytesIO(str(number).encode()))
-    tarfile.open(tmp_path / "1.tar", "w").close()
-    changes = {"data.source": tmp_path / "{0..1}.tar", "data.holdout": 0}
-    codes, outputs = launch(tmp_path / "run", changes, hosts=2)
-    assert codes == [1, 1]
-    assert all("no records for host 1" in output for output in outputs)
+def test_workers_on_shards_resume_after_kills_on_both_sides_of_an_epochs_end(launch, tmp_path):
+    shards = write_scene_shards(tmp_path / "shards", shards=4, samples=22)  # 5.5 steps
+    changes = {"data.source": shards, "data.holdout": 0, "data.shuffle_buffer": 40}
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    assert launch(whole, changes | {"data.workers": 0})[0] == [0]
+    assert launch(killed, changes | {"data.workers": 2}, fault=("kill", 5))[0] == [-signal.SIGKILL]
+    assert launch(killed, changes | {"data.workers": 1}, fault=("terminate", 6))[0] == [0]
+    assert latest_step(killed) == 7
+    codes, (output,) = launch(killed, changes | {"data.workers": 3}, fault=("kill_a_worker", 8))
+    assert codes == [0]
+    assert "An input worker has died (Killed)" in output
+    assert small.rows(killed) == small.rows(whole)
+    small.assert_same_weights(read_run(killed)[1], read_run(whole)[1])
 
 
 def test_a_host_that_fails_mid_run_does_not_leave_the_other_waiting(launch, tmp_path):

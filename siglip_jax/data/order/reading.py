@@ -5,8 +5,6 @@ import pickle
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from siglip_jax.data.order.pieces import Piece
 from siglip_jax.data.records import Mark, Record, ShardedSource
 from siglip_jax.storage.blocks import one_of
@@ -23,12 +21,17 @@ class Limit(NamedTuple):
 
 
 class Room(NamedTuple):
-    """For one piece's records in a window. Those that do not fit go on from `overflow`."""
+    """For one piece's records in a window."""
 
     file: SharedFile
     start: int
     end: int
-    overflow: int
+
+
+class Read(NamedTuple):
+    lengths: list[int]  # of the records as they are stored, one after another
+    overflow: bytearray  # the last of them, which did not fit their room
+    rest: Piece | None
 
 
 class PieceReader:
@@ -41,27 +44,23 @@ class PieceReader:
     def __reduce__(self) -> tuple[type, tuple[ShardedSource]]:
         return PieceReader, (self.source,)
 
-    def read(
-        self, piece: Piece, limit: Limit, room: Room, pieces: int
-    ) -> tuple[np.ndarray, Piece | None]:
-        """Stores records until a limit is reached, as one of so many `pieces`.
-
-        Gives each one's offset and length, [n, 2], and what is left of the piece.
-        """
-        spans: list[tuple[int, int]] = []
-        offset, counted, rest = room.start, 0, None
+    def read(self, piece: Piece, limit: Limit, room: Room, pieces: int) -> Read:
+        """Stores records until a limit is reached, as one of so many `pieces`."""
+        lengths: list[int] = []
+        offset, counted, overflow = room.start, 0, bytearray()
         first, later = self._open.pop(piece) if piece in self._open else self._opened(piece, pieces)
         for record, mark in itertools.chain([first] if first else [], later):
-            if len(spans) >= limit.records or counted >= limit.bytes:
+            if len(lengths) >= limit.records or counted >= limit.bytes:
                 rest = piece.from_record(self.source.position_of(record.index), mark)
                 self._open[rest] = (record, mark), later
-                break
+                return Read(lengths, overflow, rest)
             stored, counted = _stored(record), counted + _bytes_in(record)
-            if offset <= room.end < offset + len(stored):
-                offset = room.overflow
-            spans.append((offset, len(stored)))
-            offset = room.file.write(offset, stored)
-        return np.array(spans, np.int64).reshape(-1, 2), rest
+            lengths.append(len(stored))
+            if overflow or offset + len(stored) > room.end:
+                overflow += stored
+            else:
+                offset = room.file.write(offset, stored)
+        return Read(lengths, overflow, None)
 
     def _opened(self, piece: Piece, pieces: int) -> tuple[Marked | None, Iterator[Marked]]:
         marked = self.source.read_from(piece.shard, piece.mark)

@@ -11,12 +11,12 @@ from concurrent.futures import Future
 import numpy as np
 
 from siglip_jax.data.order.pieces import Piece
-from siglip_jax.data.order.reading import Limit, PieceReader, Room
+from siglip_jax.data.order.reading import Limit, PieceReader, Read, Room
 from siglip_jax.workers.files import SharedFile
 from siglip_jax.workers.job import Job
 
 HELD = 2  # windows of a stream: one in use, and one being read
-OVERFLOW_BYTES = 4 << 30  # for each piece; what is never written takes no memory
+SPARE_ROOM = 1.03  # for the names of a piece's records, and for its last one
 
 _numbers = itertools.count()
 
@@ -49,7 +49,7 @@ class Window:
     ):
         self.number = next(_numbers)
         self._pieces, self._readers, self._files = pieces, readers, files
-        self._reads: list[Future[tuple[np.ndarray, Piece | None]]] = []
+        self._reads: list[Future[Read]] = []
         counts = sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])
         if all(piece.marked_position and piece.marked_offset for piece in pieces):
             counts = sizes * [piece.marked_position / piece.marked_offset for piece in pieces]
@@ -58,7 +58,8 @@ class Window:
         budgets = np.ceil(sizes / windows if windows > 1 else limit.bytes * sizes / sizes.sum())
         budgets = budgets.astype(int)
         self._limits = list(map(Limit, records.tolist(), budgets.tolist()))
-        self._starts = [0, *np.minimum(budgets, sizes).astype(int).cumsum().tolist()]
+        rooms = np.minimum(budgets * SPARE_ROOM, sizes).astype(int)
+        self._starts = [0, *rooms.cumsum().tolist()]
 
     def read_ahead(self, share: float) -> None:
         """Has this share of the pieces being read, unless an earlier window is still in memory."""
@@ -68,15 +69,21 @@ class Window:
     def finish(self) -> tuple[np.ndarray, list[Piece]]:
         """Each record's offset and length in `file`, and what is left of the pieces."""
         self._begin(len(self._pieces))
-        spans, rests = zip(*(read.result() for read in self._reads), strict=True)
-        return np.concatenate(spans), list(filter(None, rests))
+        reads, spans, end = [read.result() for read in self._reads], [], self._starts[-1]
+        for start, read in zip(self._starts, reads, strict=False):
+            lengths = np.array(read.lengths, np.int64)
+            offsets, fitted = lengths.cumsum() - lengths, lengths.sum() - len(read.overflow)
+            offsets += np.where(offsets < fitted, start, end - fitted)
+            spans.append(np.stack([offsets, lengths], axis=1))
+            end = self.file.write(end, read.overflow)
+        self._reads.clear()
+        return np.concatenate(spans), [read.rest for read in reads if read.rest]
 
     def _begin(self, count: int) -> None:
         for n in range(len(self._reads), min(count, len(self._pieces))):
             if not n:
                 self.file = self._files.lend()
-            overflow = (self._starts[-1] // OVERFLOW_BYTES + 1) * OVERFLOW_BYTES * (n + 1)
-            room = Room(self.file, self._starts[n], self._starts[n + 1], overflow)
+            room = Room(self.file, self._starts[n], self._starts[n + 1])
             piece = self._pieces[n]
             arguments = piece, self._limits[n], room, len(self._pieces)
             self._reads.append(self._readers.submit(PieceReader.read, *arguments, lane=piece.shard))

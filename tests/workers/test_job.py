@@ -1,0 +1,174 @@
+"""Real worker processes: what they answer, and what is left when they or their parent die."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from siglip_jax.errors import UserError, is_mistake
+from siglip_jax.workers import arrays, cores, job, messages
+from siglip_jax.workers.job import Job
+from siglip_jax.workers.pool import WorkersLost, worker_pool
+from tests.processes import assert_ended, read_until, started
+
+
+def workers_of(process):
+    return [one for one in process.children() if "workers.worker" in " ".join(one.cmdline())]
+
+
+def test_a_small_job_starts_no_process_and_a_long_one_moves_to_them(monkeypatch):
+    monkeypatch.setattr(job, "START_SECONDS", 60)
+    with Job("target") as calls:
+        where = lambda target: (target, os.getpid())  # noqa: E731
+        assert calls.submit(where).result() == ("target", os.getpid())
+        assert not workers_of(psutil.Process())
+        monkeypatch.setattr(job, "START_SECONDS", 0)
+        while (answer := calls.submit(where).result())[1] == os.getpid():
+            time.sleep(0.01)
+        workers = workers_of(psutil.Process())
+        assert answer in [("target", worker.pid) for worker in workers]
+    assert not any(worker.is_running() for worker in workers)
+
+
+@pytest.fixture(scope="class")
+def two_workers():
+    with worker_pool(2):
+        yield
+
+
+@pytest.mark.usefixtures("two_workers")
+class TestOnePool:
+    def test_an_error_arrives_as_itself(self):
+        class Awkward(Exception):
+            def __init__(self, first, second):
+                super().__init__(first + second)
+
+        def fail(_, kind, *arguments):
+            raise kind(*arguments)
+
+        with Job(0) as calls:
+            with pytest.raises(UserError, match=r"^a mistake$"):
+                calls.submit(fail, UserError, "a mistake").result()
+            with pytest.raises(FileNotFoundError) as caught:
+                calls.submit(lambda _: open("/no/such/file")).result()  # noqa: SIM115
+            assert is_mistake(caught.value)
+            with pytest.raises(RuntimeError, match="Awkward: ab"):
+                calls.submit(fail, Awkward, "a", "b").result()
+
+    def test_a_workers_warning_is_logged_here(self, caplog):
+        with Job(0) as calls:
+            calls.submit(lambda _: logging.getLogger("siglip_jax.x").warning("%d%%", 5)).result()
+        assert caplog.messages == ["5%"]
+
+    def test_a_large_array_is_one_for_all(self):
+        large = np.zeros(messages.LARGE_ARRAY, np.uint8)
+        with Job(large) as calls:
+            writer = calls.submit(lambda array: array.fill(7) or os.getpid(), lane=0).result()
+            seen, reader = calls.submit(lambda array: (array[-1], os.getpid()), lane=1).result()
+        assert (seen, large[-1]) == (7, 0)
+        assert writer != reader
+
+    def test_a_closed_job_leaves_no_file_open_here_or_in_a_worker(self):
+        def open_files():
+            gc.collect()
+            with Job(0) as calls:
+                count = lambda _: len(os.listdir("/proc/self/fd"))  # noqa: E731
+                return count(0) + sum(calls.submit(count, lane=n).result() for n in (0, 1))
+
+        before = open_files()
+        for _ in range(20):
+            with Job(np.zeros(messages.LARGE_ARRAY, np.uint8)) as calls:
+                calls.submit(len).result()
+        assert open_files() < before + 10
+
+    def test_workers_outlast_the_signals_that_stop_a_job(self):
+        with Job(0) as calls:
+            pid = calls.submit(lambda _: os.getpid(), lane=0).result()
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                os.kill(pid, number)
+            assert calls.submit(lambda _: os.getpid(), lane=0).result() == pid
+
+    def test_no_worker_of_the_loaders_imports_jax(self):
+        def imports_jax(_):
+            for name in ("data.loading", "data.scan", "data.formats.tfds", "deploy.looking"):
+                __import__(f"siglip_jax.{name}")
+            return "jax" in sys.modules
+
+        with Job(0) as calls:
+            assert not calls.submit(imports_jax).result()
+
+
+def test_a_dead_workers_call_is_made_again_but_not_for_ever(tmp_path):
+    def die(note, *, again):
+        if again or not note.exists():
+            note.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return "done"
+
+    with Job(tmp_path / "died", workers=1) as calls:
+        assert calls.submit(lambda note: die(note, again=False)).result() == "done"
+        fatal, queued = (calls.submit(lambda note: die(note, again=True)) for _ in range(2))
+        for result in (fatal, queued):
+            with pytest.raises(WorkersLost, match=r"4 input workers have died \(the last: Killed"):
+                result.result()
+        with pytest.raises(WorkersLost):
+            calls.submit(str).result()
+
+
+SCRIPT = """
+import time
+from siglip_jax.workers.job import Job
+
+def stuck(_):
+    print("unseen")
+    time.sleep(600)
+
+print("top of the script", flush=True)
+with Job(0, workers=2) as calls:
+    for lane in (0, 1):
+        calls.submit(str, lane=lane).result()
+    results = [calls.submit(stuck) for _ in range(2)]
+    print("working", flush=True)
+    results[0].result()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_plain_script_runs_once_and_its_end_leaves_nothing(tmp_path, number):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with started([sys.executable, tmp_path / "script.py"]) as script:
+        assert read_until(script, "working") == ["top of the script\n", "working\n"]
+        workers = psutil.Process(script.pid).children()
+        opened = [fd for one in workers for fd in Path(f"/proc/{one.pid}/fd").iterdir()]
+        assert not [fd for fd in opened if "/dev/shm" in str(fd.resolve())]
+        script.send_signal(number)
+        assert len(workers) == 2
+        assert_ended(workers, seconds=30)
+
+
+def test_an_array_is_used_again_only_when_every_view_of_it_is_gone():
+    shared = arrays.SharedArrays((4, 3))
+
+    def filled(value):
+        slot = shared.reserve()
+        slot.file.write(0, bytes([value]) * 12)
+        return shared.hand_over(slot)
+
+    held = [filled(value)[1:] for value in range(3 * arrays.MOST_LENT)]
+    assert [view.max() for view in held] == [view.min() for view in held] == [*range(len(held))]
+    del held
+    assert len({filled(0).ctypes.data for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", 10**6)])
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, most):
+    (tmp_path / "cpu.max").write_text(f"{quota}\n")
+    monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
+    assert cores.core_count() == min(len(os.sched_getaffinity(0)), most)
