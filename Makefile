@@ -51,7 +51,8 @@ check-gpu:
 	$(PYTHON) benchmarks/check_device.py
 
 # For a GPU machine without a network: what training needs, and a JAX image is likely to lack.
-WHEELS ?= array_record braceexpand draccus grain mergedeep portpicker tensorboardX toml
+WHEELS ?= array_record braceexpand cloudpickle cykooz-resizer draccus grain mergedeep portpicker \
+	simplejpeg tensorboardX toml
 WHEELS_PYTHON ?= 3.12
 wheels:
 	rm -rf dist/wheels

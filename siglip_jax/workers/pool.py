@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 from siglip_jax.errors import Outage
 from siglip_jax.workers.cores import core_count
 from siglip_jax.workers.messages import Kind, Message, receive
+from siglip_jax.workers.turns import turn_lock
 
 MOST_BY_DEFAULT = 64
 DEPTH = 2  # calls that a worker is given at a time, so that it never waits for the next
 REPLACEMENTS = 3  # of workers that die; a picture that crashes its decoder would go on for ever
 REPEAT_SECONDS = 60  # within which a warning is not repeated, since all workers meet an outage
-START = "import sys; sys.path[:] = sys.argv[2:]; import siglip_jax.workers.worker as worker; "
-START += "worker.main(int(sys.argv[1]))"
+START = "import sys; sys.path[:] = sys.argv[3:]; import siglip_jax.workers.worker as worker; "
+START += "worker.main(*map(int, sys.argv[1:3]))"
 # Each worker has one core, and none may take an accelerator.
 ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
 ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -48,13 +49,14 @@ class _Process:
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}  # that it has not answered yet
         self.channel, theirs = socket.socketpair()
+        descriptors = theirs.fileno(), turn_lock().descriptor
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, UNHEARD)  # which the child inherits
         try:
             self.child = subprocess.Popen(
-                [sys.executable, "-c", START, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-c", START, *map(str, (*descriptors, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env=os.environ | ENVIRONMENT,
             )
         finally:

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from siglip_jax.errors import is_mistake
+from siglip_jax.workers.files import SharedFile
 from siglip_jax.workers.messages import Kind, Message, receive
+from siglip_jax.workers.turns import turn_lock
 
 
 class Worker(logging.Handler):
@@ -85,5 +87,6 @@ def _failure(number: int, error: BaseException) -> Message:
     return message
 
 
-def main(descriptor: int) -> None:
-    Worker(socket.socket(fileno=descriptor)).run()
+def main(channel: int, lock: int) -> None:
+    turn_lock(SharedFile(lock))
+    Worker(socket.socket(fileno=channel)).run()

@@ -1,6 +1,7 @@
 """Real worker processes: what they answer, and what is left when they or their parent die."""
 
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -16,6 +17,7 @@ from siglip_jax.errors import UserError, is_mistake
 from siglip_jax.workers import arrays, cores, job, messages
 from siglip_jax.workers.job import Job
 from siglip_jax.workers.pool import WorkersLost, worker_pool
+from siglip_jax.workers.turns import one_at_a_time
 from tests.processes import assert_ended, read_until, started
 
 
@@ -94,6 +96,17 @@ class TestOnePool:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 os.kill(pid, number)
             assert calls.submit(lambda _: os.getpid(), lane=0).result() == pid
+
+    def test_the_parent_and_its_workers_take_turns(self):
+        def span():
+            start = time.monotonic()
+            time.sleep(0.2)
+            return start, time.monotonic()
+
+        with Job(span) as calls:
+            theirs = [calls.submit(one_at_a_time, lane=lane) for lane in (0, 1, 0)]
+            spans = sorted([one_at_a_time(span), *(call.result() for call in theirs)])
+        assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
 
     def test_no_worker_of_the_loaders_imports_jax(self):
         def imports_jax(_):

@@ -1,9 +1,5 @@
 """From a picture's bytes to upright RGB, in bounded memory."""
 
-import contextvars
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,11 +13,11 @@ from siglip_jax.data.pictures.levels import from_array, is_deep, to_rgb
 from siglip_jax.data.pictures.mending import mend
 from siglip_jax.data.pictures.opening import load_large, open_picture
 from siglip_jax.data.pictures.orientation import TURNS, upright_turn
+from siglip_jax.workers.turns import one_at_a_time
 
 # A picture of more pixels is decoded while no other such is, and is shrunk before it is handed on.
 LARGE = 80_000_000
 STRIP = 2**22  # pixels of a large picture that are converted at a time
-_workers: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork inherits no threads
 
 
 def decode(encoded: bytes, min_side: int | None) -> Image.Image:
@@ -64,20 +60,14 @@ def _decode(encoded: bytes, min_side: int | None, metadata: dict[Any, Any]) -> I
     except SyntaxError:
         if not encoded.startswith(deep_colour.TIFF_STARTS):
             raise
-        return _one_at_a_time(_deep_tiff, encoded)  # Its samples may be of 8 bytes each.
+        return one_at_a_time(_deep_tiff, encoded)  # Its samples may be of 8 bytes each.
     picture.info |= metadata
     if picture.width * picture.height > LARGE:
-        shown = _one_at_a_time(_shrunk, picture, min_side)
+        shown = one_at_a_time(_shrunk, picture, min_side)
     else:
         shown = _whole(picture, encoded, min_side)
     shown.info = {}  # Pillow would turn the picture by it again, or fail to save it.
     return shown
-
-
-def _one_at_a_time(work: Callable[..., Image.Image], *arguments: Any) -> Image.Image:
-    """In one thread. Under a mere lock, `malloc` would keep a picture's memory for each thread."""
-    worker = _workers.setdefault(os.getpid(), ThreadPoolExecutor(1))
-    return worker.submit(contextvars.copy_context().run, work, *arguments).result()
 
 
 def _deep_tiff(encoded: bytes) -> Image.Image:
