@@ -50,6 +50,15 @@ def test_200_megapixels_in_several_threads(tmp_path):
     assert int(result.stdout) < 750  # MiB. Each takes 191 in grey, and twice that to turn.
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "GIF"])
+def test_pillows_limit_holds_for_the_program_but_not_here(kind, monkeypatch):
+    encoded = encode(Image.fromarray(UPRIGHT), kind)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert load_image(encoded).size == (240, 200)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(encoded))
+
+
 @pytest.fixture
 def small_limits(monkeypatch):
     monkeypatch.setattr(decoding, "LARGE", 10_000)

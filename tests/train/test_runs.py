@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 import siglip_jax
 from siglip_jax.checkpoints.runs import latest_step, read_run
 from siglip_jax.cli.main import main
+from siglip_jax.data import crops
 from siglip_jax.errors import UserError
 from siglip_jax.storage.lock import sole_writer
 from siglip_jax.train.config_file import load_config
@@ -197,12 +198,12 @@ def test_lora_changes_only_layer_kernels_and_by_a_low_rank(tmp_path, finished, t
     assert max(ranks) == 2
 
 
-def test_cached_lit_trains_as_uncached_lit_does(tmp_path, finished, table):
+def test_cached_lit_trains_as_uncached_lit_does(tmp_path, finished, table, monkeypatch):
+    monkeypatch.setattr(crops, "simd", None)  # The cache is filled with Pillow's rounding.
     lit = {"config": "finetune_lit"}
     cached = finetune(tmp_path / "cached", finished, table, "--steps=5", **lit)
-    plain = finetune(
-        tmp_path / "plain", finished, table, "--steps=5", "--cache_images=false", **lit
-    )
+    uncached = "--steps=5", "--cache_images=false", "--data.workers=0"
+    plain = finetune(tmp_path / "plain", finished, table, *uncached, **lit)
     assert (cached / "image_cache.safetensors").exists()
     assert not (plain / "image_cache.safetensors").exists()
     for ours, theirs in zip(small.rows(cached), small.rows(plain), strict=True):

@@ -11,7 +11,7 @@ from siglip_jax.data.pictures import deep_colour
 from siglip_jax.data.pictures.faults import BadImage
 from siglip_jax.data.pictures.levels import from_array, is_deep, to_rgb
 from siglip_jax.data.pictures.mending import mend
-from siglip_jax.data.pictures.opening import load_large, open_picture
+from siglip_jax.data.pictures.opening import open_picture
 from siglip_jax.data.pictures.orientation import TURNS, upright_turn
 from siglip_jax.workers.turns import one_at_a_time
 
@@ -66,6 +66,8 @@ def _decode(encoded: bytes, min_side: int | None, metadata: dict[Any, Any]) -> I
         shown = one_at_a_time(_shrunk, picture, min_side)
     else:
         shown = _whole(picture, encoded, min_side)
+    if shown.format == "WEBP":  # Its reader consults `info` at each use.
+        shown = shown.copy()
     shown.info = {}  # Pillow would turn the picture by it again, or fail to save it.
     return shown
 
@@ -92,7 +94,7 @@ def _shrunk(picture: ImageFile.ImageFile, min_side: int | None) -> Image.Image:
         picture.draft(None, (min(side, min_side or side),) * 2)
         return _as_shown(picture)
     try:
-        load_large(picture)
+        picture.load()
         small = _reduced(picture, factor)
         return _turned(to_rgb(small, _stated_bits(picture)), upright_turn(picture))
     finally:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from siglip_jax.data.pictures.faults import BadImage
-from siglip_jax.data.pictures.opening import MAX_PIXELS, open_picture, too_large
+from siglip_jax.data.pictures.opening import MAX_PIXELS, check_size, open_picture
 
 MAX_BYTES = 4 * MAX_PIXELS
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -38,8 +38,7 @@ def read_tiff(encoded: bytes) -> tuple[np.ndarray, int]:
 
     with tifffile.TiffFile(io.BytesIO(encoded)) as file:
         page = file.pages.first
-        if page.imagewidth * page.imagelength > MAX_PIXELS:
-            raise too_large(MAX_PIXELS)
+        check_size((page.imagewidth, page.imagelength))
         if page.nbytes > MAX_BYTES:
             raise BadImage(f"image above {MAX_BYTES:,} bytes when decoded")
         is_plain = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)

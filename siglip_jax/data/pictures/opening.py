@@ -4,11 +4,10 @@ import io
 import operator
 import struct
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from PIL import Image, ImageFile
 from PIL.TiffImagePlugin import (
-    IMAGELENGTH,
-    IMAGEWIDTH,
     STRIPBYTECOUNTS,
     STRIPOFFSETS,
     TILEBYTECOUNTS,
@@ -17,6 +16,7 @@ from PIL.TiffImagePlugin import (
 )
 
 from siglip_jax.data.pictures.faults import BadImage
+from siglip_jax.data.pictures.quiet import is_decoding
 
 MAX_PIXELS = 250_000_000  # Phones have sensors of 200 million.
 # Pillow knows more formats, but some (EPS) run other programs on the file.
@@ -25,37 +25,33 @@ HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"
 
 
 def open_picture(encoded: bytes) -> ImageFile.ImageFile:
-    """As `Image.open`, whose limit can be changed only for the whole program."""
+    """As `Image.open`, but it tells a damaged picture from a file that is no picture."""
     failure: Exception = BadImage(f"not an image ({', '.join(FORMATS)}, HEIC)")
     for reader in _readers(encoded[:16]):
         try:
             picture = reader(io.BytesIO(encoded), "")
         except (SyntaxError, IndexError, TypeError, struct.error) as error:  # Pillow's "not mine"
             failure = error
-        except Image.DecompressionBombError:  # WebP and GIF are held to Pillow's limit too
-            raise too_large(2 * (Image.MAX_IMAGE_PIXELS or 0)) from None
         else:
-            if picture.width * picture.height > MAX_PIXELS:
-                raise too_large(MAX_PIXELS)
+            check_size(picture.size)
             if isinstance(picture, TiffImageFile) and _ends_early(picture, len(encoded)):
                 raise EOFError("a strip lies beyond the end")  # libtiff would print this itself
             return picture
     raise failure
 
 
-def load_large(picture: ImageFile.ImageFile) -> None:
-    """Into one block, which the system gets back. A TIFF that had to allocate its own would apply
-    Pillow's limit."""
-    size = picture.size
-    if isinstance(picture, TiffImageFile):  # as stored, before it is turned
-        size = picture.tag_v2[IMAGEWIDTH], picture.tag_v2[IMAGELENGTH]
-    if picture.format != "GIF":  # which fills its own with the transparent colour
-        picture.im = Image.core.new_block(picture.mode, size)
-    picture.load()
+def check_size(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise BadImage(f"image above {MAX_PIXELS:,} pixels")
 
 
-def too_large(limit: int) -> BadImage:
-    return BadImage(f"image above {limit:,} pixels")
+def _check_size_for_pillow(size: tuple[int, int], **options: Any) -> None:
+    """Its readers call this before they allocate. Its own limit is one for the whole program."""
+    check_size(size) if is_decoding.get() else _pillows_check(size, **options)
+
+
+_pillows_check = Image._decompression_bomb_check
+Image._decompression_bomb_check = _check_size_for_pillow
 
 
 def _ends_early(tiff: TiffImageFile, length: int) -> bool:

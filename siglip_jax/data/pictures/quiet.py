@@ -11,14 +11,14 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-_decoding = contextvars.ContextVar("decoding", default=False)
+is_decoding = contextvars.ContextVar("decoding", default=False)
 _reordering = threading.Lock()
 
 
 class _MatchesWhileDecoding(type):
     def __subclasscheck__(cls, category: type) -> bool:
         about_the_file = issubclass(category, UserWarning | RuntimeWarning)
-        return category is cls or (about_the_file and _decoding.get())
+        return category is cls or (about_the_file and is_decoding.get())
 
 
 class DecoderWarning(Warning, metaclass=_MatchesWhileDecoding):
@@ -31,11 +31,11 @@ def quietly() -> Iterator[None]:
         with _reordering:
             if not _filter_is_first():
                 warnings.simplefilter("ignore", DecoderWarning)
-    token = _decoding.set(True)
+    token = is_decoding.set(True)
     try:
         yield
     finally:
-        _decoding.reset(token)
+        is_decoding.reset(token)
 
 
 def _filter_is_first() -> bool:
@@ -43,4 +43,4 @@ def _filter_is_first() -> bool:
 
 
 for _name in ("PIL.TiffImagePlugin", "tifffile"):  # These log their complaints.
-    logging.getLogger(_name).addFilter(lambda record: not _decoding.get())
+    logging.getLogger(_name).addFilter(lambda record: not is_decoding.get())
