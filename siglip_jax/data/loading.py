@@ -20,7 +20,7 @@ from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.order.draws import Draw
 from siglip_jax.data.order.reading import stored_record
-from siglip_jax.data.picture_cache import picture_caches
+from siglip_jax.data.picture_cache import PictureCache
 from siglip_jax.data.records import IndexedSource, Record, Source, content_id
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.workers.files import SharedFile
@@ -58,7 +58,7 @@ class Loader:
         self.indexed = {number: part for number, part in parts if isinstance(part, IndexedSource)}
         is_constant = config.crop == 1 or spec is None
         sizes = {number: part.size for number, part in self.indexed.items() if is_constant}
-        self.caches = picture_caches(sizes, spec.size if spec else 0)
+        self.cache = PictureCache(sizes, spec.size if spec else 0)
         self.captions: dict[tuple[str, bool], tuple[np.ndarray, int]] = {}
 
     def load(self, draw: Draw, pixels: SharedFile | None, first_row: int) -> Rows:
@@ -101,13 +101,12 @@ class Loader:
         self, draw: Draw, records: Sequence[Record], crops: np.ndarray
     ) -> Iterator[Loaded]:
         places = list(zip(draw.parts.tolist(), draw.places[:, 0].tolist(), strict=True))
-        cached = [self.caches[part].get(i) if part in self.caches else None for part, i in places]
+        cached = list(itertools.starmap(self.cache.get, places))
         unread = iter(with_downloads_begun(itertools.compress(records, map(operator.not_, cached))))
         for (part, index), loaded, crop in zip(places, cached, crops.tolist(), strict=True):
             if not loaded:
                 loaded = self._picture(next(unread), Crop(*crop))
-                if part in self.caches and not loaded.fault:
-                    self.caches[part].put(index, loaded)
+                self.cache.put(part, index, loaded)
             yield loaded
 
     def _picture(self, record: Record, crop: Crop) -> Loaded:

@@ -1,6 +1,7 @@
 """A small source's resized pictures, each decoded once, in memory that all workers share."""
 
 import functools
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,25 +13,33 @@ ID_BYTES = 8
 
 
 class PictureCache:
-    """By a record's index. With a `side` of 0, it holds only the pictures' ids."""
+    """By a part of a mixture and an index in it. With a `side` of 0, it holds only the ids."""
 
-    def __init__(self, records: int, side: int, file: SharedFile | None = None):
-        self._records, self._side = records, side
-        self._file = file or SharedFile.in_memory(_bytes_for(records, side))
+    def __init__(self, sizes: dict[int, int], side: int, file: SharedFile | None = None):
+        """It holds the parts whose `sizes` are given, if they all fit, and otherwise none."""
+        self._records, self._side = sum(sizes.values()), side
+        size = self._records * (ID_BYTES + 3 * side**2)
+        self._sizes = sizes if size <= MAX_BYTES else {}
+        self._starts = dict(zip(self._sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self._file = file or SharedFile.in_memory(size if self._sizes else 0)
 
-    def __reduce__(self) -> tuple[type, tuple[int, int, SharedFile]]:
-        return PictureCache, (self._records, self._side, self._file)
+    def __reduce__(self) -> tuple[type, tuple[dict[int, int], int, SharedFile]]:
+        return PictureCache, (self._sizes, self._side, self._file)
 
-    def get(self, index: int) -> Loaded | None:
-        image_id = self._ids.item(index)
-        return Loaded(image_id, self._pixels[index]) if image_id else None
+    def get(self, part: int, index: int) -> Loaded | None:
+        if part not in self._starts:
+            return None
+        image_id = self._ids.item(row := self._starts[part] + index)
+        return Loaded(image_id, self._pixels[row]) if image_id else None
 
-    def put(self, index: int, loaded: Loaded) -> None:
+    def put(self, part: int, index: int, loaded: Loaded) -> None:
         """The id comes last, since it tells other workers that the pixels are there."""
+        if part not in self._starts or loaded.fault:
+            return
+        row = self._starts[part] + index
         if loaded.pixels is not None:
-            offset = ID_BYTES * self._records + index * loaded.pixels.nbytes
-            self._file.write(offset, loaded.pixels)
-        self._ids[index] = loaded.image_id
+            self._file.write(ID_BYTES * self._records + row * loaded.pixels.nbytes, loaded.pixels)
+        self._ids[row] = loaded.image_id
 
     @functools.cached_property
     def _ids(self) -> np.ndarray:
@@ -40,13 +49,3 @@ class PictureCache:
     def _pixels(self) -> np.ndarray:
         shape = self._records, self._side, self._side, 3
         return self._file.array(shape, np.uint8, ID_BYTES * self._records)
-
-
-def picture_caches(sizes: dict[int, int], side: int) -> dict[int, PictureCache]:
-    """One for each part of a mixture, given their `sizes`, if they all fit."""
-    fits = _bytes_for(sum(sizes.values()), side) <= MAX_BYTES
-    return {part: PictureCache(size, side) for part, size in sizes.items() if fits}
-
-
-def _bytes_for(records: int, side: int) -> int:
-    return records * (ID_BYTES + 3 * side**2)

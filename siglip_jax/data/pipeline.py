@@ -1,7 +1,9 @@
 """The endless, prefetched stream of training batches."""
 
+import atexit
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ from siglip_jax.workers.job import Job
 PREFETCH = 2  # batches that wait their turn, besides one that is being drawn
 ROWS_A_CALL = range(16, 128)  # Fewer would cost the trainer time, and more would leave cores idle.
 SKIP_WINDOW = range(1000, 20_000)  # the least and most records that a skip rate is taken over
+
+_unclosed: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
 
 class TrainBatch(NamedTuple):
@@ -73,7 +77,16 @@ def training_batches(
             sampler.restore(positions)
         loader = Loader(train, config, spec, tokenizer, former_pixels=sampler.former_pixels)
         batches = _Batches(sampler, start_job(loader), spec, jobs.pop_all())
-    return _within_skip_rate(batches.prefetched(), screen, config.max_skip_rate)
+    _unclosed.add(result := _within_skip_rate(batches.prefetched(), screen, config.max_skip_rate))
+    return result
+
+
+@atexit.register
+def _close_all() -> None:
+    """Any later, grain's modules are gone and it prints tracebacks."""
+    for batches in list(_unclosed):
+        with contextlib.suppress(ValueError):  # Another thread is still in it.
+            batches.close()
 
 
 class _Begun(NamedTuple):

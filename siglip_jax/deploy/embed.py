@@ -107,7 +107,7 @@ def _embed_new(
     advance: Callable[[int], object],
 ) -> Outcomes:
     outcomes: Outcomes = {}
-    decoded = functools.partial(look_at, spec=model.spec.image, known=frozenset(known))
+    decoded = functools.partial(look_at, spec=model.spec.image)
     for batch in _batches(records, None if index.header.kind == "texts" else decoded):
         new = {
             found.item.digest: found

@@ -1,7 +1,6 @@
 """What an index needs of a record's picture. Workers do this, so it imports no model."""
 
 import io
-from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +19,11 @@ class Look(NamedTuple):
     fault: str | None = None
 
 
-def look_at(record: Record, spec: ImageSpec | None = None, known: Container[bytes] = ()) -> Look:
-    """It is decoded only for a `spec`, and if its digest is not `known`."""
+def look_at(record: Record, spec: ImageSpec | None = None) -> Look:
+    """It is decoded only for a `spec`."""
     try:
         digest = digest_of(encoded := record.read())
-        if spec is None or digest in known:
+        if spec is None:
             return Look(digest)
         picture = load_image(encoded)
     except BadImage as error:

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
+from siglip_jax.storage.background import in_background
 from siglip_jax.workers.cores import core_count
 from siglip_jax.workers.messages import Kind, Message
 from siglip_jax.workers.pool import Call, settle, worker_pool
@@ -17,6 +19,7 @@ Result = TypeVar("Result")
 
 START_SECONDS = 0.5  # about what it takes to start a worker
 
+logger = logging.getLogger(__name__)
 _numbers = itertools.count()
 
 
@@ -25,6 +28,7 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
 
     Unless a number of `workers` is stated, calls run on threads until they have taken as long as
     starting processes does, and then until those are ready. So a small job never waits for any.
+    If the workers cannot be given the target, the threads go on.
     """
 
     def __init__(self, target: Target, workers: int | None = None):
@@ -33,9 +37,11 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         self.width = self._pool.size or core_count()  # calls that can compute at the same time
         self._number = next(_numbers)
         self._target: Target | None = target  # until the workers take over
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._threads = ThreadPoolExecutor(self.width, "siglip-decode")
         self._seconds = 0.0  # that calls have taken on threads
+        self._running = 0  # calls on threads
+        self._may_hand_over = bool(self._pool.size)
         self._loaded: Future[None] | None = None
         self._unanswered: set[Future[Any]] = set()
         self._is_closed = False
@@ -58,13 +64,14 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
             self._send(*call)
         elif lane is None:
             self._threads.submit(self._run, *call)
-        else:  # Unlike a pool's, this thread does not keep a program from ending during an outage.
-            threading.Thread(None, self._run, "siglip-storage", call, daemon=True).start()
+        else:
+            in_background(self._run, *call)
         return result
 
     def __exit__(self, *_: Any) -> None:
         with self._lock:
-            self._is_closed = True
+            self._is_closed, self._may_hand_over = True, False
+            self._lock.notify_all()
         for result in self._unanswered.copy():
             result.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -76,27 +83,53 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
     ) -> None:
         """Here, unless the workers have become ready while the call waited for its thread."""
         try:
-            if (target := self._own_target()) is None:
-                self._send(result, function, arguments, lane)
-                return
-            start = time.perf_counter()
-            value = function(target, *arguments)
-            self._seconds += time.perf_counter() - start
+            with self._own_target() as target:
+                if target is None:
+                    self._send(result, function, arguments, lane)
+                    return
+                start = time.perf_counter()
+                value = function(target, *arguments)
+                self._seconds += time.perf_counter() - start
             settle(result, value)
         except BaseException as error:
             settle(result, error=error)
 
-    def _own_target(self) -> Target | None:
+    @contextlib.contextmanager
+    def _own_target(self) -> Iterator[Target | None]:
         is_worth_it = self._pool.is_started or self._seconds > START_SECONDS * self.width
+        if is_worth_it and self._may_hand_over:
+            self._hand_over()
         with self._lock:
-            if self._pool.size and is_worth_it and not (self._loaded or self._is_closed):
+            self._running += 1
+        try:
+            yield self._target
+        finally:
+            with self._lock:
+                self._running -= 1
+                self._lock.notify_all()
+
+    def _hand_over(self) -> None:
+        """It waits for the workers only if they were asked for."""
+        try:
+            loaded = self._load()
+            if loaded and (loaded.done() or self._pool.requested):
+                loaded.result()
+                self._target = None  # which closes any files that it holds
+        except Exception as error:
+            with self._lock:
+                if self._may_hand_over:
+                    logger.warning("Workers cannot take over (%s), so threads do the work", error)
+                self._may_hand_over = False
+
+    def _load(self) -> Future[None] | None:
+        """Between calls, since one may change the target while it is being copied."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._loaded or not (self._running and self._may_hand_over))
+            if self._may_hand_over and not self._loaded:
                 load = Call(Message.of(Kind.LOAD, self._number, self._target), Future())
                 self._pool.load(load)
                 self._loaded = load.result
-        if self._loaded and (self._loaded.done() or self._pool.requested):
-            self._loaded.result()
-            self._target = None  # which closes any files that it holds
-        return self._target
+        return self._loaded
 
     def _send(
         self, result: Future[Any], function: Callable[..., Any], arguments: tuple, lane: int | None

@@ -30,7 +30,7 @@ class Kind(enum.IntEnum):
 
 
 class Message(NamedTuple):
-    """Its content is in the first file, so a socket never fills. The content names the others."""
+    """Its content is in the first file, so it can be of any size. The content names the others."""
 
     kind: Kind
     number: int  # of the job or call
@@ -40,6 +40,8 @@ class Message(NamedTuple):
     def of(cls, kind: Kind, number: int, content: Any = None) -> "Message":
         body, files = io.BytesIO(), [SharedFile.in_memory()]
         _Packer(body, files).dump(content)
+        if len(files) > MOST_FILES:
+            raise OSError(errno.EMFILE, f"it uses more than {MOST_FILES} shared files")
         files[0].write(0, body.getbuffer())
         return cls(kind, number, files)
 

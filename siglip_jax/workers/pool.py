@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import logging
+import math
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -22,7 +24,8 @@ from siglip_jax.workers.turns import turn_lock
 MOST_BY_DEFAULT = 64
 DEPTH = 2  # calls that a worker is given at a time, so that it never waits for the next
 REPLACEMENTS = 3  # of workers that die; a picture that crashes its decoder would go on for ever
-REPEAT_SECONDS = 60  # within which a warning is not repeated, since all workers meet an outage
+REPEAT_SECONDS = 60  # between warnings of one kind, since all workers meet an outage
+OPEN_FILES = 65_536  # Shards, batches and unanswered calls all count, and 1,024 is the usual limit.
 START = "import sys; sys.path[:] = sys.argv[3:]; import siglip_jax.workers.worker as worker; "
 START += "worker.main(*map(int, sys.argv[1:3]))"
 # Each worker has one core, and none may take an accelerator.
@@ -64,8 +67,8 @@ class _Process:
             theirs.close()
 
     def give(self, call: Call) -> None:
-        self.calls[call.message.number] = call
         self.tell(call.message)
+        self.calls[call.message.number] = call
 
     def tell(self, message: Message) -> None:
         with contextlib.suppress(ConnectionError):  # Its listener will find it dead.
@@ -93,7 +96,7 @@ class Pool:
         self._lock = threading.RLock()  # The garbage collector may close a job at any point.
         self._deaths = 0
         self._failure: BaseException | None = None
-        self._warned = -float("inf")
+        self._warned: dict[str, float] = {}  # when, by the warning's template
 
     @property
     def is_started(self) -> bool:
@@ -136,6 +139,13 @@ class Pool:
         for process in self._processes:
             process.child.wait()
 
+    def disown(self) -> None:
+        """In a forked child, which must neither give the workers orders nor keep them alive."""
+        self._lock = threading.RLock()
+        self._failure = RuntimeError("these input workers belong to the parent process")
+        while self._processes:
+            self._processes.pop().channel.close()
+
     def _dispatch(self, process: _Process) -> None:
         while self._queue and process.backlog() < DEPTH:
             if not (call := self._queue.popleft()).result.done():
@@ -170,9 +180,9 @@ class Pool:
             settle(call.result, **{"error" if answer.kind == Kind.ERROR else "value": content})
         return True
 
-    def _log(self, name: str, level: int, text: str) -> None:
-        if time.monotonic() > self._warned + REPEAT_SECONDS:
-            self._warned = time.monotonic()
+    def _log(self, name: str, level: int, template: str, text: str) -> None:
+        if time.monotonic() > self._warned.get(template, -math.inf) + REPEAT_SECONDS:
+            self._warned[template] = time.monotonic()
             logging.getLogger(name).log(level, "%s", text)
 
     def _replace(self, dead: _Process) -> None:
@@ -214,7 +224,22 @@ def settle(result: Future[Any], value: Any = None, error: BaseException | None =
 
 _pools: list[Pool] = []
 _pools_lock = threading.RLock()
-os.register_at_fork(after_in_child=_pools.clear)
+
+
+def _disown_pools() -> None:
+    while _pools:
+        _pools.pop().disown()
+
+
+os.register_at_fork(after_in_child=_disown_pools)
+
+
+def _allow_more_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it states.
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @contextlib.contextmanager
@@ -226,6 +251,7 @@ def worker_pool(size: int | None = None) -> Iterator[Pool]:
     with _pools_lock:
         pool = next((pool for pool in _pools if size in (None, pool.requested)), None)
         if pool is None:
+            _allow_more_files()
             _pools.append(pool := Pool(size))
         pool.users += 1
     try:

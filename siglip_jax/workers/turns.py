@@ -2,7 +2,9 @@
 
 import contextvars
 import fcntl
+import functools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,13 +13,16 @@ from siglip_jax.workers.files import SharedFile
 
 Result = TypeVar("Result")
 
-_threads: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork inherits no threads
-_locks: dict[str, SharedFile] = {}
+_lock: SharedFile | None = None
+_making = threading.Lock()
 
 
 def turn_lock(parents: SharedFile | None = None) -> SharedFile:
-    """The first call settles which file it is. A process that dies gives up its lock on it."""
-    return _locks.setdefault("turn", parents or SharedFile.in_memory())
+    """The first call decides which file it is. A process that dies gives up its lock on it."""
+    global _lock
+    with _making:
+        _lock = _lock or parents or SharedFile.in_memory()
+    return _lock
 
 
 def one_at_a_time(work: Callable[..., Result], *arguments: Any) -> Result:
@@ -31,5 +36,12 @@ def one_at_a_time(work: Callable[..., Result], *arguments: Any) -> Result:
         finally:
             fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
-    thread = _threads.setdefault(os.getpid(), ThreadPoolExecutor(1))
+    with _making:
+        thread = _thread_of(os.getpid())
     return thread.submit(contextvars.copy_context().run, in_turn).result()
+
+
+@functools.cache
+def _thread_of(process: int) -> ThreadPoolExecutor:
+    """A forked process inherits no threads."""
+    return ThreadPoolExecutor(1)

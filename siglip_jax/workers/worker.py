@@ -29,7 +29,8 @@ class Worker(logging.Handler):
             self._answer(self._calls.get(), self._call)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send(Message.of(Kind.LOG, 0, (record.name, record.levelno, record.getMessage())))
+        content = record.name, record.levelno, str(record.msg), record.getMessage()
+        Message.of(Kind.LOG, 0, content).send(self._channel)
 
     def _listen(self) -> None:
         """On a thread of its own, so that the parent's end is noticed in the middle of a call."""
@@ -63,16 +64,16 @@ class Worker(logging.Handler):
 
     def _answer(self, message: Message, work: Callable[[Message], Any]) -> None:
         try:
-            answer = Message.of(Kind.RESULT, message.number, work(message))
-        except BaseException as error:  # A panic in a Rust library is no `Exception`.
-            answer = _failure(message.number, error)
-        self._send(answer)
-
-    def _send(self, message: Message) -> None:
-        try:
-            message.send(self._channel)
-        except OSError:  # No one is left to tell; or else the parent must see this worker's end.
+            _outcome(message, work).send(self._channel)
+        except BaseException:  # No one is left to tell; or else the parent must see this end.
             os._exit(1)
+
+
+def _outcome(message: Message, work: Callable[[Message], Any]) -> Message:
+    try:
+        return Message.of(Kind.RESULT, message.number, work(message))
+    except BaseException as error:  # A panic in a Rust library is no `Exception`.
+        return _failure(message.number, error)
 
 
 def _failure(number: int, error: BaseException) -> Message:

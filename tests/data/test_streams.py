@@ -5,12 +5,14 @@ import contextlib
 import gzip
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.formats.tars import TarShards
+from siglip_jax.data.mixture import mix
 from siglip_jax.data.order import pieces, windows
 from siglip_jax.data.pipeline import training_batches
 from siglip_jax.data.sources import open_source
@@ -51,6 +53,19 @@ def test_every_batch_mixes_many_shards_and_an_epoch_has_each_record_once(tmp_pat
         assert len(counts) >= 32
         assert max(counts.values()) <= 102
     assert len(set(names(batches[:16]))) == 64 * sum(lengths) == 16 * 1024
+
+
+def test_the_sources_of_a_mixture_share_the_open_shards_by_weight(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_shards(tmp_path / name, [16])
+        for shard in range(1, 96):
+            os.link(tmp_path / name / "000.tar", tmp_path / name / f"{shard:03}.tar")
+    mixture = mix([open_source(str(tmp_path / name)) for name in "ab"], [3, 1])
+    arguments = mixture, DataConfig(), corpus.SPEC, corpus.TOKENIZER
+    with contextlib.closing(training_batches(*arguments, batch_size=1000, seed=0)) as batches:
+        shards = {Path(name).parent for name in next(batches).names}
+    assert collections.Counter(shard.parent.name for shard in shards) == {"a": 48, "b": 16}
 
 
 @pytest.mark.parametrize("lengths", [[10, 110], [120], [3, 0, 90, 7, 20]])

@@ -4,8 +4,10 @@ import gc
 import itertools
 import logging
 import os
+import resource
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import psutil
 import pytest
 
 from siglip_jax.errors import UserError, is_mistake
-from siglip_jax.workers import arrays, cores, job, messages
+from siglip_jax.workers import arrays, cores, job, messages, pool
 from siglip_jax.workers.job import Job
 from siglip_jax.workers.pool import WorkersLost, worker_pool
 from siglip_jax.workers.turns import one_at_a_time
@@ -37,6 +39,63 @@ def test_a_small_job_starts_no_process_and_a_long_one_moves_to_them(monkeypatch)
         workers = workers_of(psutil.Process())
         assert answer in [("target", worker.pid) for worker in workers]
     assert not any(worker.is_running() for worker in workers)
+
+
+class Busy:
+    """Like a cache that cannot be copied while it is being filled."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __reduce__(self):
+        assert not self.calls
+        return list, ()
+
+
+def test_a_target_is_not_copied_during_a_call(monkeypatch, caplog):
+    def work(target, seconds):
+        calls = getattr(target, "calls", target)
+        calls.append(seconds)
+        time.sleep(seconds)
+        calls.remove(seconds)
+        return os.getpid()
+
+    monkeypatch.setattr(job, "START_SECONDS", 0)
+    monkeypatch.setattr(pool, "core_count", lambda: 2)
+    with Job(Busy()) as calls:
+        slow = calls.submit(work, 0.5)
+        while calls.submit(work, 0.05).result() == os.getpid():
+            assert not caplog.messages
+        assert slow.result() == os.getpid()
+
+
+class Homebound:
+    def __reduce__(self):
+        return __import__, ("a_module_that_only_the_parent_has",)
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [(threading.Lock(), "cannot pickle"), (Homebound(), "No module named")],
+    ids=["here", "there"],
+)
+def test_threads_go_on_with_a_target_that_cannot_be_copied(target, cause, caplog):
+    with Job(target, workers=1) as calls:
+        results = [calls.submit(lambda _: os.getpid(), lane=lane) for lane in (None, 0, 1, None)]
+        assert {result.result() for result in results} == {os.getpid()}
+    (warning,) = caplog.messages
+    assert cause in warning
+
+
+def test_a_worker_that_cannot_even_report_an_error_is_replaced(tmp_path):
+    def use_up_files(note):
+        if not note.exists():
+            note.touch()
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        return "done"
+
+    with Job(tmp_path / "note", workers=1) as calls:
+        assert calls.submit(use_up_files, lane=0).result(timeout=60) == "done"
 
 
 @pytest.fixture(scope="class")
@@ -64,10 +123,14 @@ class TestOnePool:
             with pytest.raises(RuntimeError, match="Awkward: ab"):
                 calls.submit(fail, Awkward, "a", "b").result()
 
-    def test_a_workers_warning_is_logged_here(self, caplog):
+    def test_a_workers_warning_is_logged_here_once_for_its_kind(self, caplog):
+        def warn(_, *arguments):
+            logging.getLogger("siglip_jax.x").warning(*arguments)
+
         with Job(0) as calls:
-            calls.submit(lambda _: logging.getLogger("siglip_jax.x").warning("%d%%", 5)).result()
-        assert caplog.messages == ["5%"]
+            for arguments in (("%d%%", 5), ("%d%%", 6), ("another",)):
+                calls.submit(warn, *arguments).result()
+        assert caplog.messages == ["5%", "another"]
 
     def test_a_large_array_is_one_for_all(self):
         large = np.zeros(messages.LARGE_ARRAY, np.uint8)
@@ -166,6 +229,36 @@ def test_a_plain_script_runs_once_and_its_end_leaves_nothing(tmp_path, number):
         assert_ended(workers, seconds=30)
 
 
+FORKING = """
+import os, resource, sys, time
+from siglip_jax.workers.job import Job
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+with Job(7, workers=1) as calls:
+    calls.submit(str).result()
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    results = [calls.submit(lambda n: time.sleep(0.002) or n) for _ in range(200)]
+    if not (child := os.fork()):
+        time.sleep(600)
+    print("total", sum(result.result() for result in results), child, flush=True)
+    time.sleep(600)
+"""
+
+
+def test_neither_a_forked_child_nor_a_low_file_limit_gets_in_the_way():
+    with started([sys.executable, "-c", FORKING]) as script:
+        _, total, child = read_until(script, "total")[-1].split()
+        try:
+            (worker,) = workers_of(psutil.Process(script.pid))
+            script.kill()
+            assert total == "1400"
+            assert_ended([worker], seconds=30)
+        finally:
+            os.kill(int(child), signal.SIGKILL)
+
+
 def test_an_array_is_used_again_only_when_every_view_of_it_is_gone():
     shared = arrays.SharedArrays((4, 3))
 
@@ -180,8 +273,18 @@ def test_an_array_is_used_again_only_when_every_view_of_it_is_gone():
     assert len({filled(0).ctypes.data for _ in range(20)}) == 1
 
 
-@pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", 10**6)])
-def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, most):
-    (tmp_path / "cpu.max").write_text(f"{quota}\n")
-    monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
+@pytest.mark.parametrize(
+    ("files", "most"),
+    [
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "max 100000"}, 10**6),
+        ({"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000}, 1),
+        ({"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 10**6),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, most):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "CGROUP", tmp_path)
     assert cores.core_count() == min(len(os.sched_getaffinity(0)), most)

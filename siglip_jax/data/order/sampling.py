@@ -1,5 +1,6 @@
 """Which records make up each training batch, and the random numbers that go with them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,17 +44,18 @@ class Sampler:
         parts, weights = parts_of(train)
         self.schedule = Schedule(weights)
         self.orders: list[Permutations | Stratified | Stream] = []
-        # Shuffling fewer records than a batch would change nothing.
-        windows = HELD * sum(isinstance(part, ShardedSource) for part in parts) or 1
-        limit = Limit(max(config.shuffle_buffer, self.rows), (config.shuffle_mib << 20) // windows)
+        streamed = [w for p, w in zip(parts, weights, strict=True) if isinstance(p, ShardedSource)]
+        memory = (config.shuffle_mib << 20) // (HELD * len(streamed) or 1)
+        limit = Limit(max(config.shuffle_buffer, self.rows), memory)  # at least a batch
         for number, part in enumerate(parts):
             key = (self.seed, number)
             if isinstance(part, IndexedSource):
                 order = Stratified(part, *key) if config.stratify else Permutations(part.size, *key)
                 self.orders.append(order)
             elif isinstance(part, ShardedSource) and not config.stratify:
-                readers = start_job(PieceReader(part))
-                self.orders.append(Stream(Shares(part, hosts, *key), host, limit, readers))
+                most_open = math.ceil(part.most_open * weights[number] / sum(streamed))
+                shares, readers = Shares(part, hosts, *key), start_job(PieceReader(part))
+                self.orders.append(Stream(shares, host, limit, most_open, readers))
             else:
                 raise UserError(f"data.stratify needs random access, and {part.name} is a stream")
         self.streams = [order for order in self.orders if isinstance(order, Stream)]

@@ -54,8 +54,11 @@ class Stream:
     _used: int
     _skip: int  # records of the next window that were used before a resume
 
-    def __init__(self, shares: Shares, host: int, limit: Limit, readers: Job[PieceReader]):
-        self.shares, self.host, self.limit, self._readers = shares, host, limit, readers
+    def __init__(
+        self, shares: Shares, host: int, limit: Limit, most_open: int, readers: Job[PieceReader]
+    ):
+        self.shares, self.host, self.limit = shares, host, limit
+        self._most_open, self._readers = most_open, readers
         self._files = WindowFiles()
         self._of_epoch = functools.lru_cache(1)(functools.partial(shares.of_epoch, host=host))
         self._start_at(Place(Limit(*map(min, FIRST_LIMIT, limit))))
@@ -94,6 +97,7 @@ class Stream:
     def inherit(self, pieces: Sequence[Piece], epoch: int) -> None:
         """Finishes `epoch` with this host's share of `pieces`."""
         mine = self.shares.divide(self._still_there(pieces), self.host)
+        # The hosts are even only after a whole round of epochs, so the next is to begin one.
         last_of_round = epoch + (-epoch - 1) % self.shares.hosts
         limit = Limit(*map(min, FIRST_LIMIT, self.limit))
         self._start_at(Place(limit, epoch=last_of_round, inherited=mine))
@@ -127,7 +131,7 @@ class Stream:
             if (waiting := len(pieces) - place.opened) <= 0:
                 place = place._replace(epoch=place.epoch + 1, opened=0, inherited=None)
                 continue
-            groups = math.ceil(waiting / self.shares.source.most_open)
+            groups = math.ceil(waiting / self._most_open)
             opened = place.opened + math.ceil(waiting / groups)
             place = place._replace(opened=opened, pieces=pieces[place.opened : opened])
         return place

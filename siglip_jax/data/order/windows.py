@@ -50,15 +50,10 @@ class Window:
         self.number = next(_numbers)
         self._pieces, self._readers, self._files = pieces, readers, files
         self._reads: list[Future[Read]] = []
-        counts = sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])
-        if all(piece.marked_position and piece.marked_offset for piece in pieces):
-            counts = sizes * [piece.marked_position / piece.marked_offset for piece in pieces]
-        records = np.ceil(limit.records * counts / counts.sum()).astype(int)
-        windows = math.ceil(sizes.sum() / limit.bytes)  # of equal size, so that the last mixes too
-        budgets = np.ceil(sizes / windows if windows > 1 else limit.bytes * sizes / sizes.sum())
-        budgets = budgets.astype(int)
-        self._limits = list(map(Limit, records.tolist(), budgets.tolist()))
-        rooms = np.minimum(budgets * SPARE_ROOM, sizes).astype(int)
+        sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])  # bytes left
+        budgets = _byte_budgets(sizes, limit.bytes)
+        self._limits = list(map(Limit, _record_budgets(pieces, sizes, limit.records), budgets))
+        rooms = np.minimum(np.multiply(budgets, SPARE_ROOM), sizes).astype(int)
         self._starts = [0, *rooms.cumsum().tolist()]
 
     def read_ahead(self, share: float) -> None:
@@ -87,3 +82,17 @@ class Window:
             piece = self._pieces[n]
             arguments = piece, self._limits[n], room, len(self._pieces)
             self._reads.append(self._readers.submit(PieceReader.read, *arguments, lane=piece.shard))
+
+
+def _record_budgets(pieces: Sequence[Piece], sizes: np.ndarray, records: int) -> list[int]:
+    """By the records that each piece has left, once the size of its records is known."""
+    is_known = all(piece.marked_position and piece.marked_offset for piece in pieces)
+    left = sizes * [one.marked_position / one.marked_offset if is_known else 1 for one in pieces]
+    return np.ceil(records * left / left.sum()).astype(int).tolist()
+
+
+def _byte_budgets(sizes: np.ndarray, limit: int) -> list[int]:
+    """For windows of equal size, so that the last mixes as well as the others."""
+    windows = math.ceil(sizes.sum() / limit)
+    budgets = sizes / windows if windows > 1 else limit * sizes / sizes.sum()
+    return np.ceil(budgets).astype(int).tolist()
