@@ -32,7 +32,8 @@ START += "worker.main(*map(int, sys.argv[1:3]))"
 ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
 ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # glibc would give each picture's memory back to the system, and fault it in again for the next.
-ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
+# It still does with the blocks of a huge picture, which Pillow makes just under 16 MiB.
+ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(15 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 # These reach a whole job. Its trainer then needs batches until it has saved.
 UNHEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 

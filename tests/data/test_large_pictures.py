@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from siglip_jax.data.crops import Crop, load_training_pixels
 from siglip_jax.data.images import ImageSpec, load_image, load_pixels
 from siglip_jax.data.pictures import decoding
+from siglip_jax.workers.job import Job
 from tests.data.corpus import encode
 from tests.data.test_images import oriented
 
@@ -48,6 +50,17 @@ def test_200_megapixels_in_several_threads(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stderr == ""
     assert int(result.stdout) < 750  # MiB. Each takes 191 in grey, and twice that to turn.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc")
+def test_a_worker_does_not_keep_the_memory_of_a_large_picture():
+    def kept(encoded):
+        before = psutil.Process().memory_info().rss
+        load_pixels(encoded, ImageSpec(2))
+        return psutil.Process().memory_info().rss - before
+
+    with Job(encode(Image.new("1", PHONE), "PNG"), workers=1) as calls:
+        assert calls.submit(kept).result() < 100e6  # It takes 200 MB.
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "GIF"])
