@@ -72,6 +72,9 @@ def test_a_jpeg_that_needs_care_gets_it():
     exif[ExifTags.Base.Orientation] = 6
     for encoded in (
         encode(PHOTO, "JPEG", exif=exif),
+        b"\xff\xd8\xff\xe2\0\4\xff\xda"
+        + encode(PHOTO, "JPEG", exif=exif)[2:],  # a thumbnail's scan
+        b"\xff\xd8\xff" + encode(PHOTO, "JPEG", exif=exif)[2:],  # a fill byte
         encode(PHOTO, "JPEG", xmp=b'<x tiff:Orientation="3"/>'),
         encode(PHOTO.convert("CMYK"), "JPEG"),
         encode(PHOTO, "JPEG")[:-2],

@@ -70,7 +70,8 @@ class TestInWorkersAsWithout:
         config = DataConfig(source=str(write_csv(tmp_path, make_pairs(96))), workers=three_workers)
         arguments = open_splits(config)[0], config, corpus.SPEC, TOKENIZER
         with contextlib.closing(training_batches(*arguments, batch_size=96, seed=0)) as batches:
-            next(batches)
+            for _ in range(6):  # all that may have been begun before the first was done
+                next(batches)
             shutil.rmtree(tmp_path / "images")
             assert all(sorted(seen([next(batches)])) == list(range(96)) for _ in range(8))
 

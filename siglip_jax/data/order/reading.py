@@ -45,17 +45,17 @@ class PieceReader:
         return PieceReader, (self.source,)
 
     def read(self, piece: Piece, limit: Limit, room: Room, pieces: int) -> Read:
-        """Stores records until a limit is reached, as one of so many `pieces`."""
+        """Stores one record, and as many more as the limit allows, as one of so many `pieces`."""
         lengths: list[int] = []
         offset, counted, overflow = room.start, 0, bytearray()
         first, later = self._open.pop(piece) if piece in self._open else self._opened(piece, pieces)
         for record, mark in itertools.chain([first] if first else [], later):
-            if len(lengths) >= limit.records or counted >= limit.bytes:
+            counted += _bytes_in(record)
+            if lengths and (len(lengths) >= limit.records or counted > limit.bytes):
                 rest = piece.from_record(self.source.position_of(record.index), mark)
                 self._open[rest] = (record, mark), later
                 return Read(lengths, overflow, rest)
-            stored, counted = _stored(record), counted + _bytes_in(record)
-            lengths.append(len(stored))
+            lengths.append(len(stored := _stored(record)))
             if overflow or offset + len(stored) > room.end:
                 overflow += stored
             else:

@@ -16,7 +16,7 @@ from siglip_jax.workers.files import SharedFile
 from siglip_jax.workers.job import Job
 
 HELD = 2  # windows of a stream: one in use, and one being read
-SPARE_ROOM = 1.03  # for the names of a piece's records, and for its last one
+SPARE_ROOM = 1.03  # for long names. What has no room goes the slow way, through the trainer.
 
 _numbers = itertools.count()
 

@@ -10,7 +10,7 @@ from siglip_jax.data.pictures.decoding import LARGE
 from siglip_jax.data.pictures.orientation import upright_turn
 from siglip_jax.data.pictures.quiet import quietly
 
-APP1 = b"\xff\xe1"  # the marker of EXIF and of XMP
+APP1, SCAN = b"\xff\xe1", b"\xff\xda"  # the markers of EXIF or XMP, and of the first pixels
 FACTORS = (8, 4, 2)  # The decoder can shrink by others too, but is slower at those than at none.
 
 
@@ -30,7 +30,17 @@ def decode_plain_jpeg(encoded: bytes, min_side: int) -> np.ndarray | None:
 
 
 def _is_turned(encoded: bytes) -> bool:
-    if APP1 not in encoded:
+    if not _may_have_metadata(encoded):
         return False
     with quietly():
         return upright_turn(JpegImageFile(io.BytesIO(encoded))) is not None
+
+
+def _may_have_metadata(encoded: bytes) -> bool:
+    """Steps through the header, since searching the whole file takes a tenth of decoding it."""
+    start = 2
+    while (marker := encoded[start : start + 2]) != SCAN:
+        if marker == APP1 or not b"\xff\xc0" <= marker < b"\xff\xff":
+            return True
+        start += 2 + int.from_bytes(encoded[start + 2 : start + 4])
+    return False
