@@ -20,7 +20,7 @@ import numpy as np
 import tables
 import timing
 
-from siglip_jax.checkpoints.runs import Checkpoints
+from siglip_jax.checkpoints.saving import Checkpoints
 from siglip_jax.cli.main import COMMANDS
 from siglip_jax.data.sources import open_source
 from siglip_jax.evaluation.ranking import match_ranks
@@ -32,7 +32,7 @@ def write_table(folder, rows):
     """Pictures and captions that all differ."""
     folder.mkdir()
     pairs = [("image", "caption")]
-    for record in open_source("scenes").take(range(rows)):
+    for record in open_source("scenes").take(rows):
         (folder / f"{record.index}.bmp").write_bytes(record.read())
         pairs.append((f"{record.index}.bmp", f"{record.texts[0]} {record.index}"))
     with open(folder / "pairs.csv", "w", newline="") as file:
@@ -51,6 +51,7 @@ def train(source, workdir):
 def on_source(model, source):
     index, reference = source.with_name("index"), source.with_name("reference")
     drawing = source.with_name("drift.html")
+    train(source, source.with_name("warm_up"))  # Each source has a vocabulary of its own size.
     return {
         "`train`, 10 steps and evaluation": train(source, source.with_name("run")),
         "`data`": timed("data", source),
@@ -87,12 +88,14 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         os.environ["XDG_CACHE_HOME"] = name  # an empty compilation cache
-        sources = [write_table(scratch / str(size), size) for size in sizes]
+        sources = [write_table(scratch / str(size), range(size)) for size in sizes]
+        # `drift fit` refuses the pairs that a model has trained on.
+        other = write_table(scratch / "other", range(max(sizes), max(sizes) + sizes[0]))
         model, picture = scratch / "model", sources[0].with_name("0.bmp")
         alone = {
             "`siglip --help`": statistics.median(helps),
             "the slowest command's `--help`": slowest_help,
-            "`train`, 10 steps and evaluation, with no cache": train(sources[0], model),
+            "`train`, 10 steps and evaluation, with no cache": train(other, model),
             "`classify`, with no cache": timed("classify", model, picture, labels="a ring"),
             "`classify`": timed("classify", model, picture, labels="a ring"),
             "`train siglip_b16 --dry_run`, with no cache": timed(
