@@ -6,14 +6,13 @@ Speed: every loader reads the same img2dataset-style tars of real photographs, c
 area, resizes bicubically to 224 and tokenises. Ours hands over uint8, which the model normalises on
 the device; open_clip's hands over normalised floats, and is credited with its best number of
 workers and batch size. Each runs in a process of its own, held with its workers to one core or two.
-Ours is timed twice: in its first seconds, while the shuffle buffer grows, and after --filling.
+A run is long because our shuffle buffer grows in steps, each of which slows a few seconds.
 
 It needs Linux, Debian's mate-backgrounds (or --photos), and this repository's history.
 """
 
 import argparse
 import io
-import itertools
 import json
 import os
 import statistics
@@ -33,6 +32,7 @@ HERE = Path(__file__).parent
 FIRST_RELEASE = "ef421ca"
 SIZE, BATCH_SIZE, PICTURES = 224, 256, 192
 PEER_BATCH_SIZES = (32, 256)  # A small batch of floats stays in the processor's cache.
+WARM_UP_SECONDS, TRIAL_SECONDS = 3, 8
 MIXED_BATCH, MIXED_SHARDS = 4096, 256
 
 
@@ -62,26 +62,25 @@ def speed(folder: Path, args: argparse.Namespace) -> list[tuple]:
         photos = input_data.photographs(args.photos, side, PICTURES)
         source = input_data.write_shards(folder / str(side), photos, [length] * 64, 64)
         job = {"source": source, "size": SIZE, "batch_size": BATCH_SIZE}
-        job |= {"seconds": args.seconds, "warm_up": args.seconds / 2}
+        job |= {"seconds": args.seconds, "warm_up": WARM_UP_SECONDS}
 
         def theirs(cores: int, workers: int, batch_size: int, job: dict = job) -> dict:
             settings = json.dumps(job | {"workers": workers, "batch_size": batch_size})
             return measured(args.peer_python, HERE / "input_open_clip.py", settings, cores=cores)
 
         trials = [(workers, size) for workers in (0, 1) for size in PEER_BATCH_SIZES]
-        workers, size = max(trials, key=lambda trial: theirs(1, *trial)["rate"])
+        brief = job | {"seconds": TRIAL_SECONDS}
+        workers, size = max(trials, key=lambda trial: theirs(1, *trial, brief)["rate"])
         rounds = [
             {
-                ("siglip_jax", 1): ours("speed", 1, filling=args.filling, **job),
-                ("siglip_jax", 2): ours("speed", 2, filling=args.filling, **job),
+                ("siglip_jax", 1): ours("speed", 1, **job),
+                ("siglip_jax", 2): ours("speed", 2, **job),
                 (f"at `{FIRST_RELEASE}`", 1): ours("speed", 1, old, **job),
                 ("open_clip", 1): theirs(1, workers, size),
                 ("open_clip", 2): theirs(2, 2, size),
             }
             for _ in range(args.repeats)
         ]
-        for results, cores in itertools.product(rounds, (1, 2)):
-            results["siglip_jax, first seconds", cores] = results["siglip_jax", cores]["early"]
         name = f"{side:,} px, {statistics.mean(map(len, photos)) / 1000:.0f} kB"
         medians = []
         for loader in rounds[0]:
@@ -89,7 +88,7 @@ def speed(folder: Path, args: argparse.Namespace) -> list[tuple]:
             medians.append({key: statistics.median(values) for key, values in runs.items()})
             costs = (tables.figure(medians[-1][key]) for key in ("cpu", "memory"))
             tables.row(name, *loader, tables.spread(runs["rate"]), *costs)
-        one, two, former, peer, *_ = (median["rate"] for median in medians)
+        one, two, former, peer, _ = (median["rate"] for median in medians)
         if side == 256:
             goals += [(f"One core against `{FIRST_RELEASE}`, 256 px", one / former, "≥", 2)]
         goals += [
@@ -162,8 +161,7 @@ def main() -> int:
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--peer-python", default=timing.PEER_PYTHON)
     parser.add_argument("--photos", default=input_data.PHOTOGRAPHS, help="a folder of large JPEGs")
-    parser.add_argument("--seconds", type=float, default=6, help="timed in each speed run")
-    parser.add_argument("--filling", type=float, default=35, help="seconds between our two timings")
+    parser.add_argument("--seconds", type=float, default=30, help="timed in each speed run")
     parser.add_argument("--repeats", type=int, default=3, help="speed runs")
     parser.add_argument("--steps", type=int, default=800, help="over which memory is watched")
     parser.add_argument("--rows", type=int, default=10_000_000)

@@ -27,9 +27,7 @@ def opened(source: str, size: int, batch_size: int, *, decode: bool = True):
     return contextlib.closing(batches)
 
 
-def speed(
-    source: str, size: int, batch_size: int, seconds: float, warm_up: float, filling: float = 0
-) -> dict:
+def speed(source: str, size: int, batch_size: int, seconds: float, warm_up: float) -> dict:
     """With the default settings, and with each batch put on the device as training does it."""
     sharding = jax.sharding.NamedSharding(jax.make_mesh((1,), ("data",)), jax.P("data"))
 
@@ -42,18 +40,13 @@ def speed(
             pairs += int(batch.valid.sum())
         return pairs
 
-    def timed(seconds: float) -> dict:
+    with opened(source, size, batch_size) as batches:
+        next(batches)
+        pairs_within(warm_up)
         start, start_cpu = time.perf_counter(), time.process_time()
         pairs = pairs_within(seconds)
         rate, cpu = pairs / (time.perf_counter() - start), time.process_time() - start_cpu
         return {"rate": rate, "cpu": 1e6 * cpu / pairs, "memory": input_memory.megabytes()}
-
-    with opened(source, size, batch_size) as batches:
-        next(batches)
-        pairs_within(warm_up)
-        early = {"early": timed(seconds)} if filling else {}
-        pairs_within(filling)
-        return timed(seconds) | early
 
 
 def mixing(source: str, batch_size: int, steps: int) -> dict:
