@@ -47,7 +47,10 @@ def check_size(size: tuple[int, int]) -> None:
 
 def _check_size_for_pillow(size: tuple[int, int], **options: Any) -> None:
     """Its readers call this before they allocate. Its own limit is one for the whole program."""
-    check_size(size) if is_decoding.get() else _pillows_check(size, **options)
+    if is_decoding.get():
+        check_size(size)
+    else:
+        _pillows_check(size, **options)
 
 
 _pillows_check = Image._decompression_bomb_check
