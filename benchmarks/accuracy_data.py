@@ -8,7 +8,7 @@ from PIL import Image
 from siglip_jax.data.batches import ordered_batches
 from siglip_jax.data.sources import open_splits
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.model_choice import starting_model
+from siglip_jax.train.networks.choice import starting_model
 
 
 def prepare(name, folder):

@@ -13,7 +13,7 @@ import tables
 
 from siglip_jax.target import Target
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.dry_run import dry_run
+from siglip_jax.train.sizing.dry_run import dry_run
 
 RUNS = (
     ("siglip_b16", {}),

@@ -25,12 +25,12 @@ def our_steps(args):
 
     from siglip_jax.models.presets import PRESETS
     from siglip_jax.sharding import training_mesh
-    from siglip_jax.train.batch import abstract_batch
-    from siglip_jax.train.config import ComputeConfig, OptimizerConfig, TrainConfig
+    from siglip_jax.train.feed.batch import abstract_batch
+    from siglip_jax.train.config.schema import ComputeConfig, OptimizerConfig, TrainConfig
     from siglip_jax.train.plan import Plan
     from siglip_jax.train.state import create_state, place
     from siglip_jax.train.step import jit_step
-    from siglip_jax.train.throughput import peak_flops, step_flops
+    from siglip_jax.train.sizing.throughput import peak_flops, step_flops
 
     on_cpu = jax.default_backend() == "cpu"
     config = TrainConfig(

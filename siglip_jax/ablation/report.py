@@ -7,7 +7,7 @@ from siglip_jax.pages.templates import render_page, write_page
 from siglip_jax.storage import Path
 from siglip_jax.storage.ownership import FileKind, check_replaceable, page_mark
 from siglip_jax.storage.writing import write_output
-from siglip_jax.train.report import CHARTS
+from siglip_jax.train.folder.report import CHARTS
 
 MARK = page_mark("ablation report")
 UNMARKED = '<h2>Results</h2>\n<div class="card" style="overflow-x: auto">'  # in older reports

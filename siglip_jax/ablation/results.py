@@ -10,8 +10,8 @@ from siglip_jax.checkpoints.files import read_json
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import caution, flattened
 from siglip_jax.storage import Path
-from siglip_jax.train.folder import RunFolder
-from siglip_jax.train.metrics import Row, scored_rows
+from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.metrics_file import Row, scored_rows
 
 EARLY_STEPS = 100
 

@@ -85,8 +85,8 @@ def _unseen_part(model: str, source: "Source") -> tuple["Source", "Division"]:
     """Of a run's own source, only the holdout will do. Elsewhere the division tells."""
     from siglip_jax.data.subsets import only
     from siglip_jax.deploy.drift.sample import MIN_PAIRS, trained_on_too_many
-    from siglip_jax.train.own_data import division_of, is_own_source
-    from siglip_jax.train.split_file import read_split_file
+    from siglip_jax.train.folder.own_data import division_of, is_own_source
+    from siglip_jax.train.folder.split_file import read_split_file
 
     division = division_of(model, [source])
     if not is_own_source(model, source):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from siglip_jax.hardware import Chip
-    from siglip_jax.train.config import TrainConfig
-    from siglip_jax.train.dry_run import Compiled, Needs
+    from siglip_jax.train.config.schema import TrainConfig
+    from siglip_jax.train.sizing.dry_run import Compiled, Needs
 
 GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes unless told otherwise
 MAX_GPU_SHARE = 0.95  # The driver and NCCL need the rest.
@@ -19,7 +19,7 @@ def print_dry_run(config: "TrainConfig", target: str | None = None) -> None:
     import jax
 
     from siglip_jax.target import Target
-    from siglip_jax.train.dry_run import dry_run
+    from siglip_jax.train.sizing.dry_run import dry_run
 
     if target is not None:  # No accelerator is opened, and a plugin loads though it finds none.
         jax.config.update("jax_platforms", "cpu")

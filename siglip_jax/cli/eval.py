@@ -25,7 +25,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from siglip_jax.evaluation.scores import caution
     from siglip_jax.inference import load
     from siglip_jax.inference.compilation_cache import enable_compilation_cache
-    from siglip_jax.train.own_data import division_of, is_own_source
+    from siglip_jax.train.folder.own_data import division_of, is_own_source
 
     enable_compilation_cache()
     config = read_eval_config(args.config) if args.config else EvalConfig()

@@ -1,1 +1,1 @@
-"""The trainer."""
+"""The trainer. Begin with `fit.py`, then `loop.py` and `step.py`."""

@@ -14,7 +14,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.hardware import local_chip
 from siglip_jax.processes.signals import STOP_SIGNALS, postponing
 from siglip_jax.sharding import failing_together, gather_json
-from siglip_jax.train.config import ClusterConfig
+from siglip_jax.train.config.schema import ClusterConfig
 
 T = TypeVar("T")
 

@@ -8,14 +8,15 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-import draccus
 import yaml
 
 from siglip_jax.documents import DEEPEST, LONGEST_YAML, parse_yaml
 from siglip_jax.errors import UserError
 from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.storage import Path, PathLike
-from siglip_jax.train.config import TrainConfig
+from siglip_jax.train.config.loss import LossConfig
+from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.config.values import decode, is_list
 
 # Dotted keys and their values, such as {"optimizer.learning_rate": 0.001}.
 Settings = dict[str, Any]
@@ -35,12 +36,17 @@ KEY_TYPES = _key_types(TrainConfig)
 def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
     """A YAML file or a shipped config, with `overrides`: dotted keys, to values or to text."""
     changes = {key: _from_command_line(key, value) for key, value in (overrides or {}).items()}
-    settings = _overlay(_read_settings(find_config(name)), changes)
-    return _build(TrainConfig, {key: _decode(key, value) for key, value in settings.items()})
+    return from_settings(_overlay(_read_settings(find_config(name)), changes))
 
 
-def with_settings(config: TrainConfig, changes: Settings) -> TrainConfig:
-    return _build(TrainConfig, flatten(dataclasses.asdict(config)) | changes)
+def from_settings(settings: Settings) -> TrainConfig:
+    if unknown := [key for key in settings if key not in KEY_TYPES]:
+        raise UserError(f"unknown config key {unknown[0]!r}; did you mean {_nearest(unknown[0])!r}?")
+    return _build(TrainConfig, {key: decode(key, KEY_TYPES[key], v) for key, v in settings.items()})
+
+
+def as_settings(config: TrainConfig) -> Settings:
+    return flatten(dataclasses.asdict(config))
 
 
 def find_config(
@@ -67,7 +73,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def to_yaml(config: TrainConfig) -> str:
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    """Without what plays no part in the run."""
+    document = {k: v for k, v in dataclasses.asdict(config).items() if k not in config.from_python}
+    if config.objective:
+        defaults = vars(LossConfig())
+        document["loss"] = {k: v for k, v in document["loss"].items() if v != defaults[k]}
+    if not config.from_python:
+        del document["from_python"]
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
 def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
@@ -101,32 +114,12 @@ def _overlay(base: Settings, changes: Settings) -> Settings:
 
 
 def _from_command_line(key: str, value: Any) -> Any:
-    is_text = KEY_TYPES.get(key) in (str, str | None) and value != "null"
-    return value if is_text or not isinstance(value, str) else parse_yaml(value, f"--{key}")
-
-
-def _decode(key: str, value: Any) -> Any:
-    if key not in KEY_TYPES:
-        raise UserError(f"unknown config key {key!r}; did you mean {_nearest(key)!r}?")
-    hint = KEY_TYPES[key]
-    allowed = typing.get_args(hint) or (hint,)
-    if value is None and type(None) in allowed:
-        return None
-    # draccus would take null for anything, true for 1, and a text for a list of its letters.
-    is_list = any(typing.get_origin(option) is tuple for option in (hint, *allowed))
-    fits = (
-        isinstance(value, bool) == (bool in allowed) and isinstance(value, list | tuple) == is_list
-    )
-    items = value.values() if isinstance(value, dict) else value if is_list and fits else [value]
-    try:
-        if fits and None not in items:
-            return draccus.decode(hint, value)
-    except (draccus.ParsingError, draccus.utils.DecodingError, AttributeError, TypeError):
-        pass
-    expected = (
-        hint.__name__ if isinstance(hint, type) else re.sub(r"typing\.|Literal", "", str(hint))
-    )
-    raise UserError(f"{key} must be {expected.replace('tuple', 'list')}, not {value!r:.200}")
+    if not isinstance(value, str):
+        return value
+    hint = KEY_TYPES.get(key)
+    is_one_item = is_list(hint) and not re.match(r"\s*(\[|\{\s*\w+\s*:)", value)
+    is_text = hint in (str, str | None) or is_one_item
+    return value if is_text and value != "null" else parse_yaml(value, f"--{key}")
 
 
 def _nearest(key: str) -> str:

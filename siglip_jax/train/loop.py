@@ -1,48 +1,70 @@
 """The training loop. All else that happens during a run is a hook."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from siglip_jax.train.batch import Batch
-from siglip_jax.train.cluster import stop_requests
-from siglip_jax.train.feed import Feed
-from siglip_jax.train.objective import Metrics
+import jax
+
+from siglip_jax.sharding import failing_together
+from siglip_jax.train.cluster import is_lead_host, stop_requests
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.feed.feed import Feed
+from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.objectives.term import Metrics
 from siglip_jax.train.plan import Plan
-from siglip_jax.train.policies import Policies
 from siglip_jax.train.state import TrainState
 from siglip_jax.train.step import jit_step, memory_needs
-from siglip_jax.train.throughput import step_flops
 
 
 @dataclasses.dataclass
 class Run:
     """Where training stands. Its arrays may still be in the making: reading one waits for it."""
 
-    state: TrainState
+    plan: Plan
+    folder: RunFolder
+    state: TrainState  # Each step writes over its arrays.
     step: int = 0  # steps finished, known without asking the device
-    batch_size: int | None = None  # of the last step
-    step_bytes: int = 0  # of the last step: per device, as compiled
-    step_flops: float = 0.0
+    history: list[Row] = dataclasses.field(default_factory=list)  # the rows logged so far
+    hooks: Sequence[Hook] = ()
     ending: bool = False  # no further step follows in this process
+    stopped_early: bool = False  # by a hook
+
+    # Of the last step:
+    batch_size: int | None = None
+    batch: Batch | None = None
+    metrics: Metrics = dataclasses.field(default_factory=dict)
+    step_bytes: int = 0  # on each device, as compiled
 
 
-Hook = Callable[[Run, Batch, Metrics], None]
-
-
-def run_steps(plan: Plan, run: Run, feed: Feed, policies: Policies, hooks: Sequence[Hook]) -> None:
+def run_steps(run: Run, feed: Feed) -> None:
     compiled: dict[Any, tuple[Any, int]] = {}
     with stop_requests() as should_stop:
         while not run.ending:
-            batch, now = feed.next(run.step), plan.at(run.step)
-            state = policies.before_step(run.state, batch, run.step, run.batch_size)
-            kind = len(batch.images), len(batch.tokens), now.config.patch_drop
+            batch, plan = feed.next(run.step), run.plan.at(run.step)
+            state = run.state.with_values(plan.objective.lead.before_step(run, batch))
+            kind = plan.config.patch_drop, *(array.shape for array in jax.tree.leaves(batch))
             if kind not in compiled:
-                step = jit_step(now).lower(state, batch).compile()
+                step = jit_step(plan).lower(state, batch).compile()
                 compiled[kind] = step, sum(memory_needs(step))
-            (step, run.step_bytes), run.step_flops = compiled[kind], step_flops(now, batch)
-            run.state, metrics = step(state, batch)
-            run.step, run.batch_size = run.step + 1, len(batch.valid)
+            step, run.step_bytes = compiled[kind]
+            run.state, run.metrics = step(state, batch)
+            run.step, run.batch, run.batch_size = run.step + 1, batch, len(batch.valid)
             run.ending = should_stop() or run.step == plan.steps
-            for hook in hooks:
-                hook(run, batch, metrics)
+            for hook in run.hooks:
+                if hook.after_step(run):
+                    run.ending = run.stopped_early = True
+
+
+@contextlib.contextmanager
+def started(run: Run, hooks: Sequence[Hook]) -> Iterator[None]:
+    """Gives `run` those of `hooks` that belong on this host, and closes them afterwards."""
+    run.hooks = [hook for hook in hooks if is_lead_host() or not hook.lead_host_only]
+    with contextlib.ExitStack() as stack:
+        with failing_together():
+            for hook in run.hooks:
+                hook.start(run)
+                stack.callback(hook.close)
+        yield

@@ -2,26 +2,53 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from siglip_jax.models.weights import Weights
-from siglip_jax.train.config import OptimizerConfig
+from siglip_jax.train.config.schema import OptimizerConfig
+from siglip_jax.train.objectives.objective import SCALE_AND_BIAS
+
+if TYPE_CHECKING:
+    from siglip_jax.train.plan import Plan
 
 
-def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
-    """A linear warm-up and then a cosine decay. Neither the first nor the last step is at zero."""
-    warmup = round(config.warmup * steps)
-    decay = optax.cosine_decay_schedule(1.0, max(1, steps - warmup))(step - warmup)
-    return config.learning_rate * jnp.where(step < warmup, (step + 1) / max(1, warmup), decay)
+def optimizer_at(plan: "Plan", step: Array) -> tuple[Any, dict[str, Array]]:
+    """The optimiser for `step`, and what there is to log about it.
+
+    The configured one takes its rate from outside its state, so a resumed run can change length.
+    """
+    if plan.optimizer:
+        return _without_decay_of_scale_and_bias(plan.optimizer), {}
+    config = plan.config
+    rate = learning_rate(config.optimizer, plan.steps, step)
+    optimizer = make_optimizer(config.optimizer, rate, config.image_pretrained_apart)
+    return optimizer, {"learning_rate": rate}
+
+
+def learning_rate(config: OptimizerConfig, steps: int, step: Array) -> Array:
+    """A linear warm-up, the schedule, and a linear cooldown. No step is at zero."""
+    warmup, cooldown = round(config.warmup * steps), round(config.cooldown * steps)
+    rest, done = max(1, steps - warmup), step - warmup
+    decay = {
+        "cosine": lambda: optax.cosine_decay_schedule(1.0, rest)(done),
+        "linear": lambda: 1 - done / rest,
+        "rsqrt": lambda: jnp.sqrt(max(1, warmup) / (step + 1)),
+        "constant": lambda: 1.0,
+    }[config.schedule]()
+    factor = jnp.where(step < warmup, (step + 1) / max(1, warmup), decay)
+    if cooldown:
+        factor *= jnp.minimum(1, (steps - step) / cooldown)
+    return config.learning_rate * factor
 
 
 def make_optimizer(
-    config: OptimizerConfig, pretrained_image: bool = False
-) -> optax.GradientTransformation:
-    """Turns gradients into the move per unit of learning rate, which the step subtracts."""
+    config: OptimizerConfig, rate: Array | float, pretrained_image: bool = False
+) -> optax.GradientTransformationExtraArgs:
     decay_image = not pretrained_image if config.decay_image is None else config.decay_image
     image_factor = config.image_lr_factor
     if image_factor is None:
@@ -35,57 +62,80 @@ def make_optimizer(
             n: n.endswith("/kernel") and (decay_image or not in_image_trunk(n)) for n in weights
         }
 
-    def factor(name: str, _: jax.Array) -> float:
+    def factor(name: str, _: Array) -> float:
         if in_image_trunk(name):
             return image_factor
         return config.text_lr_factor if name.startswith("text/") else 1.0
 
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(config.clip_norm)),
-        (config.kind, _direction(config)),
+        (config.kind, _PRECONDITIONERS[config.kind](config)),
         ("decay", optax.add_decayed_weights(config.weight_decay, decayed)),
         ("towers", _scale_each(factor)),
+        ("rate", optax.scale(-rate)),
     )
 
 
-def _direction(config: OptimizerConfig) -> optax.GradientTransformation:
-    adam = optax.scale_by_adam(config.b1, config.b2)
-    match config.kind:
-        case "lion":
-            return optax.scale_by_lion(config.b1, config.b2)
-        case "adafactor":  # As in "Scaling Vision Transformers": capped β₂ and bf16 momentum.
-            return optax.chain(
-                optax.scale_by_factored_rms(
-                    decay_rate_fn=lambda step, power: jnp.minimum(
-                        config.b2, 1 - (step + 1.0) ** -power
-                    )
-                ),
-                optax.ema(config.b1, debias=False, accumulator_dtype=jnp.bfloat16),
-            )
-        case "muon":
-            return optax.partition({True: _muon(config), False: adam}, _kernels)
-    return adam
+def _adam(config: OptimizerConfig) -> optax.GradientTransformation:
+    return optax.scale_by_adam(config.b1, config.b2)
 
 
-def _kernels(weights: Weights) -> dict[str, bool]:
-    return {name: name.endswith("/kernel") for name in weights}
+def _adafactor(config: OptimizerConfig) -> optax.GradientTransformation:
+    """As in "Scaling Vision Transformers": capped β₂ and bf16 momentum."""
+    return optax.chain(
+        optax.scale_by_factored_rms(
+            decay_rate_fn=lambda step, power: jnp.minimum(config.b2, 1 - (step + 1.0) ** -power)
+        ),
+        optax.ema(config.b1, debias=False, accumulator_dtype=jnp.bfloat16),
+    )
 
 
 def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    return optax.chain(
+    muon = optax.chain(
         optax.contrib.scale_by_muon(
             beta=config.b1,
-            weight_dimension_numbers=lambda moves: jax.tree.map(lambda _: matrix, moves),
+            weight_dimension_numbers=lambda updates: jax.tree.map(lambda _: matrix, updates),
         ),
-        # To the size of a typical AdamW move, so that one learning rate serves both.
-        _scale_each(lambda _, move: 0.2 * math.sqrt(max(move.shape[-2:]))),
+        # To the size of a typical AdamW update, so that one learning rate serves both.
+        _scale_each(lambda _, update: 0.2 * math.sqrt(max(update.shape[-2:]))),
+    )
+    return optax.partition(
+        {True: muon, False: _adam(config)},
+        lambda weights: {name: name.endswith("/kernel") for name in weights},
     )
 
 
-def _scale_each(factor: Callable[[str, jax.Array], float]) -> optax.GradientTransformation:
+_PRECONDITIONERS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]] = {
+    "adamw": _adam,
+    "adafactor": _adafactor,
+    "lion": lambda config: optax.scale_by_lion(config.b1, config.b2),
+    "muon": _muon,
+}
+
+
+def _scale_each(factor: Callable[[str, Array], float]) -> optax.GradientTransformation:
     return optax.stateless(
-        lambda moves, _: jax.tree.map_with_path(
-            lambda path, move: factor(path[0].key, move) * move, moves
+        lambda updates, _: jax.tree.map_with_path(
+            lambda path, update: factor(path[0].key, update) * update, updates
         )
     )
+
+
+def _without_decay_of_scale_and_bias(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """Shows it t and b as zeros, since users cannot mask weights that `fit` has supplied.
+
+    One whose state starts from the weights, as a schedule-free one's does, must see them all.
+    """
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def update(grads: Weights, state: Any, weights: Weights, **extra: Any) -> tuple[Weights, Any]:
+        init = jax.make_jaxpr(optimizer.init)(weights).jaxpr
+        read = {id(x) for used in (*(e.invars for e in init.eqns), init.outvars) for x in used}
+        if read.isdisjoint(map(id, init.invars)):
+            weights = {k: w * 0 if k in SCALE_AND_BIAS else w for k, w in weights.items()}
+        return optimizer.update(grads, state, weights, **extra)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)

@@ -1,4 +1,4 @@
-"""A config made concrete for one model and one set of devices."""
+"""A run's settings made concrete for one model and one set of devices."""
 
 import dataclasses
 import functools
@@ -8,32 +8,34 @@ from typing import Any
 import optax
 from jax.sharding import AbstractMesh, Mesh
 
-from siglip_jax.errors import UserError
+from siglip_jax.errors import require
 from siglip_jax.hardware import Chip, local_chip
-from siglip_jax.models.config import Compute, ModelConfig
-from siglip_jax.train.config import TrainConfig
-from siglip_jax.train.optimizer import make_optimizer
+from siglip_jax.models.config import Compute
+from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.networks.network import Network
+from siglip_jax.train.objectives.objective import Objective
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """All that the compiled step depends on. It needs no data and no weights."""
 
     config: TrainConfig
-    model: ModelConfig
+    network: Network
+    objective: Objective
     mesh: Mesh | AbstractMesh
     chip: Chip = dataclasses.field(default_factory=local_chip)
+    optimizer: optax.GradientTransformation | None = None  # in place of `config.optimizer`
     cached_images: bool = False  # batches carry a locked tower's embeddings, not pixels
+    starts_with_bias: bool = False  # b comes with the starting model
 
     def __post_init__(self) -> None:
-        micro = self.config.micro_batch_size
+        micro, devices = self.config.micro_batch_size, self.mesh.size
         for size in self.config.batch_sizes:
-            if size % self.mesh.size:
-                raise UserError(f"batch_size {size} does not divide among {self.mesh.size} devices")
-            if micro and micro < size and micro % self.mesh.size:
-                raise UserError(
-                    f"micro_batch_size {micro} does not divide among {self.mesh.size} devices"
-                )
+            among = f"does not divide among {devices} devices"
+            require(size % devices == 0, f"batch_size {size} {among}")
+            if micro and micro < size:
+                require(micro % devices == 0, f"micro_batch_size {micro} {among}")
 
     @property
     def steps(self) -> int:
@@ -56,10 +58,6 @@ class Plan:
             mesh=self.mesh,
         )
 
-    @functools.cached_property
-    def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config.optimizer, self.config.image_pretrained_apart)
-
     def at(self, step: int) -> "Plan":
         """The plan for the step that follows `step` finished ones."""
         config = self.config
@@ -67,24 +65,20 @@ class Plan:
             return self
         return dataclasses.replace(self, config=dataclasses.replace(config, patch_drop=0.0))
 
-    def pieces(self, batch_size: int) -> int:
+    def micro_batches(self, rows: int) -> int:
         """The fewest equal micro-batches that stay within `micro_batch_size`."""
-        per_device = batch_size // self.mesh.size
-        least = math.ceil(batch_size / (self.config.micro_batch_size or batch_size))
+        per_device = rows // self.mesh.size
+        least = math.ceil(rows / (self.config.micro_batch_size or rows))
         return next(count for count in range(least, per_device + 1) if per_device % count == 0)
-
-    def uses_batch_statistics(self, batch_size: int) -> bool:
-        """A batch norm is frozen unless its tower is trained, and on the whole batch at once."""
-        trained = not (self.config.lock_image or self.config.lora_rank)
-        return self.model.image.kind == "resnet" and trained and self.pieces(batch_size) == 1
 
     def trained(self, weights: dict[str, Any]) -> dict[str, Any]:
         """The part of `weights` that gets gradients and optimiser state."""
 
         def is_trained(name: str) -> bool:
-            if name in ("log_scale", "bias"):
-                return self.config.loss.learns(name)
-            if "/running_" in name or (self.config.lock_image and name.startswith("image/")):
+            if self.objective.owns(name):
+                return self.objective.learns(name)
+            is_locked = self.config.lock_image and name.startswith("image/")
+            if is_locked or not self.network.is_parameter(name):
                 return False
             return "/lora_" in name or not self.config.lora_rank
 

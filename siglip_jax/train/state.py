@@ -1,8 +1,9 @@
 """What one step hands to the next, and how it is made, already sharded."""
 
 import functools
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,19 @@ import numpy as np
 from jax import Array
 
 from siglip_jax.models.lora import init_adapters
-from siglip_jax.models.weights import Weights, init_weights, weight_shapes
+from siglip_jax.models.weights import Weights
 from siglip_jax.sharding import table_sharding, weight_sharding
-from siglip_jax.train.plan import Plan
+from siglip_jax.train.optimizer import optimizer_at
 
-# The released sigmoid models have t near 117, so only the softmax loss is capped at 100.
-MAX_SCALE = {"sigmoid": 10_000.0, "softmax": 100.0}
-DEFAULT_SCALE = {"sigmoid": 10.0, "softmax": 1 / 0.07}
+if TYPE_CHECKING:
+    from siglip_jax.train.plan import Plan
+
 SMALL_MODEL = 10_000_000  # parameters
 
 
 class TrainState(NamedTuple):
     step: Array
-    weights: Weights
+    weights: Weights  # the model's and the objective's, trained or not
     optimizer: Any
     seed: Array  # as data, so that runs that differ only in it share their compilations
     max_log_scale: Array
@@ -31,15 +32,22 @@ class TrainState(NamedTuple):
     skipped_in_a_row: Array
     skipped_pairs: Array  # rows of padding in all, which stood for unusable records
 
+    def with_values(self, values: Mapping[str, float]) -> "TrainState":
+        """With new values for scalar weights. One that is not finite is ignored."""
+        new = {k: place(v, self.weights[k]) for k, v in values.items() if math.isfinite(v)}
+        return self._replace(weights=self.weights | new) if new else self
 
-def abstract_state(plan: Plan) -> TrainState:
+
+def abstract_state(plan: "Plan") -> TrainState:
     """Shapes, types and shardings."""
-    return with_shardings(plan, jax.eval_shape(functools.partial(_create, plan), {}, 0))
+    create = functools.partial(_create, plan)
+    return with_shardings(plan, jax.eval_shape(create, plan.network.shapes, 0))
 
 
-def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
+def create_state(plan: "Plan", given: Mapping[str, Any]) -> TrainState:
     """A state at step 0 with the `given` weights, and fresh ones for the rest."""
-    shapes = with_shardings(plan, weight_shapes(plan.model))
+    shapes = with_shardings(plan, plan.network.shapes)
+    given = {**given, **plan.objective.lead.starting_values(given)}
     placed = {name: place(array, shapes[name]) for name, array in given.items()}
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
     # Optimising the code that draws a small model takes a CPU far longer than running it.
@@ -57,7 +65,7 @@ def place(value: Any, like: Any) -> Array:
     return jax.make_array_from_callback(like.shape, like.sharding, lambda index: array[index])
 
 
-def with_shardings(plan: Plan, shapes: Any) -> Any:
+def with_shardings(plan: "Plan", shapes: Any) -> Any:
     """For weights by name, or a tree that holds such, as an optimiser's moments do."""
 
     def sharded(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
@@ -68,23 +76,21 @@ def with_shardings(plan: Plan, shapes: Any) -> Any:
     return jax.tree.map_with_path(sharded, shapes)
 
 
-def _create(plan: Plan, given: Weights, seed: Array) -> TrainState:
+def _create(plan: "Plan", given: Weights, seed: Array) -> TrainState:
     config = plan.config
     init_key, adapter_key = jax.random.split(jax.random.key(~seed))  # `seed` itself is the steps'
-    weights = init_weights(plan.model, init_key) | given
-    if isinstance(config.loss.scale, float):
-        weights["log_scale"] = jnp.log(jnp.float32(config.loss.scale))
-    elif "log_scale" not in given:
-        weights["log_scale"] = jnp.log(jnp.float32(DEFAULT_SCALE[config.loss.kind]))
+    weights = given if len(given) == len(plan.network.shapes) else plan.network.init(init_key)
+    weights = weights | given
     if config.lora_rank:
         towers = ("text",) if config.lock_image else ("image", "text")
         weights |= init_adapters(weights, config.lora_rank, adapter_key, towers)
+    weights |= plan.objective.init(plan, weights, jax.random.split(adapter_key)[0])
     return TrainState(
         step=jnp.int32(0),
         weights=weights,
-        optimizer=plan.optimizer.init(plan.trained(weights)),
+        optimizer=optimizer_at(plan, jnp.int32(0))[0].init(plan.trained(weights)),
         seed=jnp.int32(seed),
-        max_log_scale=jnp.maximum(weights["log_scale"], jnp.log(MAX_SCALE[config.loss.kind])),
+        max_log_scale=jnp.maximum(weights["log_scale"], jnp.log(plan.objective.lead.MAX_SCALE)),
         loss_scale=jnp.float32(2**15 if plan.compute.dtype == "float16" else 1),
         skipped_steps=jnp.int32(0),
         skipped_in_a_row=jnp.int32(0),

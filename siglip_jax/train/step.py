@@ -10,9 +10,9 @@ from jax import Array
 
 from siglip_jax.models.weights import Weights
 from siglip_jax.sharding import whole_sharding
-from siglip_jax.train.batch import Batch
-from siglip_jax.train.objective import Metrics, batch_loss
-from siglip_jax.train.optimizer import learning_rate
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.objectives.term import Metrics
+from siglip_jax.train.optimizer import optimizer_at
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import TrainState, abstract_state
 
@@ -20,36 +20,23 @@ LOSS_SCALE_PERIOD = 1000  # steps between attempts at doubling fp16's loss scale
 MAX_LOSS_SCALE = 2.0**24
 
 
-def step_key(state: TrainState) -> Array:
-    return jax.random.fold_in(jax.random.key(state.seed), state.step)
-
-
-def gradients(plan: Plan, state: TrainState, batch: Batch) -> tuple[Weights, Metrics, Weights]:
-    def scaled_loss(trained: Weights) -> tuple[Array, list[Any]]:
-        loss, *rest = batch_loss(plan, state.weights | trained, batch, step_key(state))
-        return loss * state.loss_scale, rest
-
-    scaled, (metrics, running) = jax.grad(scaled_loss, has_aux=True)(plan.trained(state.weights))
-    return optax.tree.scale(1 / state.loss_scale, scaled), metrics, running
-
-
 def train_step(plan: Plan, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-    grads, metrics, running = gradients(plan, state, batch)
+    grads, metrics, carried = gradients(plan, state, batch)
     before = plan.trained(state.weights)
-    rate = learning_rate(plan.config.optimizer, plan.steps, state.step)
-    moves, optimizer = plan.optimizer.update(grads, state.optimizer, before)
-    after = optax.tree.add_scale(before, -rate, moves)
+    optimizer, schedule = optimizer_at(plan, state.step)
+    updates, moments = optimizer.update(grads, state.optimizer, before, value=metrics["loss"])
+    after = optax.apply_updates(before, updates)
     if "log_scale" in after:
         after["log_scale"] = jnp.minimum(after["log_scale"], state.max_log_scale)
 
     gradient_norm, weight_norm = optax.tree.norm(grads), optax.tree.norm(after)
-    finite = jnp.isfinite(metrics["loss"] + gradient_norm + weight_norm + optax.tree.norm(running))
-    kept = {name: state.weights[name] for name in after | running}, state.optimizer
-    after, optimizer = optax.tree.where(finite, (after | running, optimizer), kept)
+    finite = jnp.isfinite(metrics["loss"] + gradient_norm + weight_norm + optax.tree.norm(carried))
+    kept = {name: state.weights[name] for name in after | carried}, state.optimizer
+    after, moments = optax.tree.where(finite, (after | carried, moments), kept)
     state = state._replace(
         step=state.step + 1,
         weights=state.weights | after,
-        optimizer=optimizer,
+        optimizer=moments,
         skipped_steps=state.skipped_steps + ~finite,
         skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
         skipped_pairs=state.skipped_pairs + (~batch.valid).sum(dtype=jnp.uint32),
@@ -57,14 +44,25 @@ def train_step(plan: Plan, state: TrainState, batch: Batch) -> tuple[TrainState,
     if plan.compute.dtype == "float16":
         metrics["loss_scale"] = state.loss_scale
         state = state._replace(loss_scale=_next_loss_scale(state, finite))
-    return state, metrics | {
+    return state, metrics | schedule | {
         "gradient_norm": gradient_norm,
         "weight_norm": weight_norm,
-        "learning_rate": rate,
         "skipped_steps": state.skipped_steps,
         "skipped_in_a_row": state.skipped_in_a_row,
         "skipped_pairs": state.skipped_pairs,
     }
+
+
+def gradients(plan: Plan, state: TrainState, batch: Batch) -> tuple[Weights, Metrics, Weights]:
+    """Also what to log, and new values for weights that are not trained, such as running means."""
+
+    def scaled_loss(trained: Weights) -> tuple[Array, list[Any]]:
+        changed = state._replace(weights=state.weights | trained)
+        loss, *rest = plan.objective.loss(plan, changed, batch)
+        return loss * state.loss_scale, rest
+
+    scaled, (metrics, carried) = jax.grad(scaled_loss, has_aux=True)(plan.trained(state.weights))
+    return optax.tree.scale(1 / state.loss_scale, scaled), metrics, carried
 
 
 def jit_step(plan: Plan) -> Any:

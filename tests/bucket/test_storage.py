@@ -16,8 +16,8 @@ from siglip_jax.errors import Outage, UserError
 from siglip_jax.storage import Path, lock, outages
 from siglip_jax.storage.blocks import BLOCK
 from siglip_jax.storage.writing import new_folder
-from siglip_jax.train.folder import RunFolder
-from siglip_jax.train.metrics import MetricsLog
+from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.metrics_file import MetricsLog
 
 pytestmark = pytest.mark.bucket
 LARGE = random.Random(0).randbytes(5 * BLOCK + 12345)

@@ -18,7 +18,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.models import presets
 from siglip_jax.models.weights import build, init_weights, resize_positions
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.model_choice import starting_model
+from siglip_jax.train.networks.choice import starting_model
 from tests.checkpoints.small import small_model
 from tests.checkpoints.test_hf import edit_json
 from tests.models.reference import random_inputs

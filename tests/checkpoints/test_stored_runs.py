@@ -14,8 +14,8 @@ from siglip_jax.data.sources import open_splits
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.evaluate import evaluate
 from siglip_jax.train.config_file import load_config, to_yaml
-from siglip_jax.train.folder import RunFolder
-from siglip_jax.train.metrics import read_rows
+from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.metrics_file import read_rows
 from siglip_jax.train.trainer import train
 from tests.train import small
 

@@ -26,7 +26,7 @@ from siglip_jax.deploy.drift.sample import Sample, sample_source
 from siglip_jax.deploy.drift.signals import compare
 from siglip_jax.errors import UserError
 from siglip_jax.pages.templates import write_page
-from siglip_jax.train.own_data import division_of
+from siglip_jax.train.folder.own_data import division_of
 from tests.evaluation.fixtures import saved_model, siglip, write_classes, write_picture, write_table
 from tests.train.test_report import HOSTILE, Page
 

@@ -20,8 +20,8 @@ from siglip_jax.inference import Model
 from siglip_jax.models.config import ImageTowerConfig, ModelConfig, TextTowerConfig
 from siglip_jax.models.weights import weight_shapes
 from siglip_jax.sharding import training_mesh
-from siglip_jax.train.config import TrainConfig
-from siglip_jax.train.mesh_model import MeshModel
+from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.networks.mesh_model import MeshModel
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import place, with_shardings
 

@@ -17,7 +17,7 @@ import psutil
 from jaxlib import _jax
 
 from siglip_jax.cli.main import main
-from siglip_jax.train.feed import Feed
+from siglip_jax.train.feed.feed import Feed
 
 fault, fault_step, *arguments = sys.argv[1:]
 workdir = Path(arguments[arguments.index("--workdir") + 1])

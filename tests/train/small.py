@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from siglip_jax.train.batch import Batch
+from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.config_file import load_config
 
 TOWER = {"width": 16, "depth": 1, "heads": 2, "mlp_dim": 256}  # large enough for FSDP to split

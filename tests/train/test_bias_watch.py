@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from siglip_jax.data.sources import open_source
 from siglip_jax.sharding import training_mesh
-from siglip_jax.train.bias_watch import alarm
+from siglip_jax.train.hooks.bias_watch import alarm
 from siglip_jax.train.config_file import load_config
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.trainer import train

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from siglip_jax.data.loading import Loader
-from siglip_jax.train import input_watch
+from siglip_jax.train.feed import input_watch
 from siglip_jax.train.trainer import train
 from tests.train import small
 

@@ -12,8 +12,8 @@ from siglip_jax.data import pipeline
 from siglip_jax.data.sources import fingerprint, open_splits
 from siglip_jax.errors import UserError
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.feed import Feed
-from siglip_jax.train.inputs import Inputs
+from siglip_jax.train.feed.feed import Feed
+from siglip_jax.train.folder.inputs import Inputs
 from siglip_jax.train.trainer import train
 from tests.data.corpus import write_csv
 from tests.data.lookalikes import blobs, copied

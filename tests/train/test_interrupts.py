@@ -9,7 +9,7 @@ import pytest
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.checkpoints.saving import Checkpoints
 from siglip_jax.processes.signals import ECHO_SECONDS, STOP_SIGNALS
-from siglip_jax.train.feed import Feed
+from siglip_jax.train.feed.feed import Feed
 from siglip_jax.train.trainer import train
 from tests.processes import interruptible
 from tests.train import small

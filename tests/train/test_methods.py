@@ -17,8 +17,8 @@ from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig
 from siglip_jax.train import model_choice
-from siglip_jax.train.config import OptimizerConfig
-from siglip_jax.train.feed import _class_offsets
+from siglip_jax.train.config.schema import OptimizerConfig
+from siglip_jax.train.feed.feed import _class_offsets
 from siglip_jax.train.objective import embed
 from siglip_jax.train.optimizer import make_optimizer
 from siglip_jax.train.policies import Policies

@@ -9,8 +9,8 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.config import read_eval_config
 from siglip_jax.evaluation.evaluate import evaluate
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.inputs import Inputs
-from siglip_jax.train.model_choice import model_config, starting_model
+from siglip_jax.train.folder.inputs import Inputs
+from siglip_jax.train.networks.choice import model_config, starting_model
 from siglip_jax.train.trainer import train
 from tests.data.corpus import picture
 from tests.train import small

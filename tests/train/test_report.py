@@ -7,7 +7,7 @@ import pytest
 from siglip_jax.data.sources import open_source
 from siglip_jax.evaluation.evaluate import evaluate
 from siglip_jax.pages.charts import BOTTOM, LEFT, RIGHT, TOP, chart
-from siglip_jax.train.report import write_report
+from siglip_jax.train.folder.report import write_report
 from tests.evaluation.fixtures import tiny_model, write_picture, write_table
 
 HOSTILE = '<script>alert("x")</script>'

@@ -18,16 +18,16 @@ from siglip_jax import losses
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig
 from siglip_jax.sharding import MIN_SHARDED_SIZE
 from siglip_jax.train import objective
-from siglip_jax.train.batch import abstract_batch, with_shared_captions
-from siglip_jax.train.collectives import transfers
-from siglip_jax.train.config import OptimizerConfig
+from siglip_jax.train.feed.batch import abstract_batch, with_shared_captions
+from siglip_jax.train.sizing.collectives import transfers
+from siglip_jax.train.config.schema import OptimizerConfig
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.model_choice import model_config
+from siglip_jax.train.networks.choice import model_config
 from siglip_jax.train.optimizer import learning_rate, make_optimizer
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state
 from siglip_jax.train.step import gradients, jit_step
-from siglip_jax.train.throughput import step_flops
+from siglip_jax.train.sizing.throughput import step_flops
 from tests.train import small
 
 
@@ -303,7 +303,7 @@ def test_the_unmasked_finish_keeps_every_patch():
 
 def test_the_step_needs_nothing_but_jax_flax_optax_and_chex():
     """So that its benchmark runs on a bare accelerator machine."""
-    code = "import sys, siglip_jax.train.step, siglip_jax.train.throughput; print(*sys.modules)"
+    code = "import sys, siglip_jax.train.step, siglip_jax.train.sizing.throughput; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "optax" in loaded
     assert not loaded & {"grain", "draccus", "tensorflow_datasets", "pyarrow", "tokenizers", "PIL"}

@@ -17,11 +17,11 @@ from siglip_jax.losses import sigmoid_loss
 from siglip_jax.models.presets import PRESETS
 from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.target import Target
-from siglip_jax.train.batch import abstract_batch
-from siglip_jax.train.config import ModelChoice
+from siglip_jax.train.feed.batch import abstract_batch
+from siglip_jax.train.config.schema import ModelChoice
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.dry_run import dry_run, lower_step, plan_for
-from siglip_jax.train.model_choice import model_config
+from siglip_jax.train.sizing.dry_run import dry_run, lower_step, plan_for
+from siglip_jax.train.networks.choice import model_config
 from tests.evaluation.fixtures import siglip
 from tests.train import small
 

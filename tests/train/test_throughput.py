@@ -21,11 +21,11 @@ from siglip_jax.models.config import (
     VitConfig,
 )
 from siglip_jax.sharding import training_mesh
-from siglip_jax.train import throughput
-from siglip_jax.train.batch import abstract_batch
+from siglip_jax.train.sizing import throughput
+from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.loop import Run
 from siglip_jax.train.plan import Plan
-from siglip_jax.train.recorder import Recorder
+from siglip_jax.train.hooks.recorder import Recorder
 from siglip_jax.train.state import abstract_state
 from siglip_jax.train.step import gradients
 from tests.train import small
@@ -101,7 +101,7 @@ def test_a_step_that_runs_while_the_host_is_busy_is_timed_in_full(slow):
         if slow == "launch" and step == 3:
             Loss(due - 0.1 * seconds).block_until_ready()
         metrics = {"loss": Loss(due), "skipped_in_a_row": 0}
-        with mock.patch("siglip_jax.train.bias_watch.alarm", return_value={}):
+        with mock.patch("siglip_jax.train.hooks.bias_watch.alarm", return_value={}):
             recorder(Run(None, step, step_flops=flops), abstract_batch(plan), metrics)
             if step == 4:
                 recorder.flush()

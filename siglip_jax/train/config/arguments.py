@@ -1,0 +1,107 @@
+"""The arguments of `fit`, sorted into settings, which a run folder can store, and objects."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from siglip_jax.data.arrays import Batches, open_dataset
+from siglip_jax.data.config import DataConfig
+from siglip_jax.data.records import Source
+from siglip_jax.errors import require
+from siglip_jax.train import hooks as own_hooks
+from siglip_jax.train.config.plugins import construct, described_term, find
+from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.config.values import as_list
+from siglip_jax.train.config_file import flatten, from_settings
+from siglip_jax.train.folder.inputs import Inputs
+from siglip_jax.train.hooks.hook import Hook
+from siglip_jax.train.networks.start import Start, starting_point
+from siglip_jax.train.objectives.objective import Objective
+
+
+class Arguments:
+    """Reading them touches no device, since the hosts may not have joined yet."""
+
+    def __init__(self, model: Any, data: Any, optimizer: Any, hooks: Any, keys: dict[str, Any]):
+        keys = {key: value for key, value in keys.items() if value is not None}
+        require(not keys.get("from_python"), "this config records a call of `fit`; make that call")
+        self.start: Start = starting_point(model, keys.pop("image_size", None), keys.pop("tokenizer", None))
+        self._datasets, data = _data_section(data)
+        self._hooks, self._chose_batch_size = as_list(hooks), "batch_size" in keys
+        terms = as_list(keys.get("objective"))
+        self.optimizer = optimizer if hasattr(optimizer, "init") else None
+        is_section = optimizer is None or isinstance(optimizer, str) or _is_section(optimizer)
+        require(self.optimizer or is_section, f"{optimizer!r:.100} is no optax optimiser")
+        keys |= {
+            "data": data,
+            "optimizer": {"kind": optimizer} if isinstance(optimizer, str) else optimizer,
+            "objective": list(map(described_term, terms)),
+            "hooks": [entry for entry in self._hooks if _is_named(entry)],
+        }
+        if self.optimizer:
+            del keys["optimizer"]
+        settings = self.start.settings(flatten({k: _as_dict(v) for k, v in keys.items()}))
+        if self.optimizer:
+            settings = {k: v for k, v in settings.items() if not k.startswith("optimizer.")}
+            settings["from_python"] = settings.get("from_python", {}) | {"optimizer": "optax"}
+        self.config = from_settings(settings)
+        self.objective = Objective(self.config.loss.terms(terms))
+        self.hooks = list(map(_hook, self._hooks))
+
+    def open_inputs(self, config: TrainConfig) -> tuple[TrainConfig, Inputs]:
+        """Also `config`, with a batch size that suits the data if none was chosen."""
+        opened = {
+            key: open_dataset(dataset, config.data, self.start.reads_files, self.start.tokenizer)
+            for key, dataset in self._datasets.items()
+        }
+        train: Source | None = opened.get("source")
+        if isinstance(train, Batches):
+            size = train.rows * jax.process_count()
+            is_same = not self._chose_batch_size or config.batch_sizes == {size}
+            require(is_same, f"the iterator gives batches of {size}: leave batch_size unset")
+            config = dataclasses.replace(config, batch_size=size, batch_ramp={})
+        elif train and train.size and not self._chose_batch_size:
+            most = max(2, train.size - train.size % jax.device_count())
+            config = dataclasses.replace(config, batch_size=min(config.batch_size, most))
+        return config, Inputs(config, train, opened.get("eval_source"), self.start.origin)
+
+
+def _data_section(data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The datasets that are objects, and the `data:` section with a name in place of each."""
+    is_section = isinstance(data, Mapping) and {"source", "mixture"} & data.keys()
+    section = _as_dict(data) if is_section or isinstance(data, DataConfig) else {"source": data}
+    datasets = {
+        key: dataset
+        for key in ("source", "eval_source")
+        if not isinstance(dataset := section.get(key), str | os.PathLike | None)
+    }
+    return datasets, section | {key: f"<{type(d).__name__}>" for key, d in datasets.items()}
+
+
+def _is_section(value: Any) -> bool:
+    return isinstance(value, Mapping) or dataclasses.is_dataclass(value)
+
+
+def _as_dict(value: Any) -> Any:
+    """Unlike `dataclasses.asdict`, it copies no dataset."""
+    if dataclasses.is_dataclass(value):
+        return {k: _as_dict(v) if dataclasses.is_dataclass(v) else v for k, v in vars(value).items()}
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _is_named(entry: Any) -> bool:
+    return isinstance(entry.get("hook") if isinstance(entry, Mapping) else entry, str)
+
+
+def _hook(entry: Any) -> Any:
+    hook, options = find(entry, "hook", own_hooks)
+    if isinstance(hook, type):
+        hook = construct(hook, options)
+    else:
+        require(not options, f"the hook {entry!r:.200} is no class, so it takes no options")
+    is_hook = isinstance(hook, Hook) or callable(hook)
+    require(is_hook, f"{hook!r:.100} is neither a Hook nor a function of (step, metrics)")
+    return hook

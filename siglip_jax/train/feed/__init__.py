@@ -1,0 +1,1 @@
+"""From the data to global batches on the devices."""

@@ -1,0 +1,1 @@
+"""The run folder: its files, and the rules for resuming in it."""

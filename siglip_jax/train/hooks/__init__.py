@@ -1,0 +1,3 @@
+"""Hooks. A config can name any that is imported here by its name in lower case."""
+
+from siglip_jax.train.hooks.hook import Hook as Hook

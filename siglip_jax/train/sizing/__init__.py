@@ -1,0 +1,1 @@
+"""What a step costs in arithmetic, memory and communication."""
