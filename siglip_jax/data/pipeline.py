@@ -14,6 +14,7 @@ from grain.experimental import ThreadPrefetchDatasetIterator
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.loading import Loader, Rows
+from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.order.sampling import Position, Sampler
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
@@ -69,14 +70,15 @@ def training_batches(
     spec = image_spec if decode else None
     with contextlib.ExitStack() as jobs:
 
-        def start_job(target: Any) -> Job:
-            return jobs.enter_context(Job(target, config.workers))
+        def start_job(target: Any, threads_only: bool = False) -> Job:
+            return jobs.enter_context(Job(target, config.workers, threads_only=threads_only))
 
         sampler = Sampler(train, config, batch_size, seed, host, hosts, start_job)
         if positions:
             sampler.restore(positions)
         loader = Loader(train, config, spec, tokenizer, former_pixels=sampler.former_pixels)
-        batches = _Batches(sampler, start_job(loader), spec, jobs.pop_all())
+        loaders = start_job(loader, not all(part.suits_workers for part in parts_of(train)[0]))
+        batches = _Batches(sampler, loaders, spec, jobs.pop_all())
     _unclosed.add(result := _within_skip_rate(batches.prefetched(), screen, config.max_skip_rate))
     return result
 

@@ -21,6 +21,7 @@ from siglip_jax.storage.background import in_background
 
 OPENED_AHEAD = 2  # shards
 SHOWN = 4  # classes, and things ignored, in a description
+IN_MEMORY = "<"  # begins the name of a dataset in memory, and of its items, which have no path
 
 # Encoded, at a path, drawn on demand, or the reason that there is none.
 Picture = bytes | str | Callable[[], bytes] | BadImage
@@ -77,6 +78,7 @@ class Source(abc.ABC):
     # The most records worth reading for their captions alone: most bring their picture along.
     text_sample = 20_000
     withheld: frozenset[int] = frozenset()  # ids of pictures that training must not see
+    suits_workers = True  # False if it is too large to copy into worker processes
 
     def __init__(self, name: str, options: SourceOptions):
         self.name = name
@@ -137,6 +139,7 @@ class IndexedSource(Source):
     """A source with random access."""
 
     size: int
+    chunk = 128  # records that a pass takes at a time
 
     @abc.abstractmethod
     def take(self, indices: Sequence[int]) -> list[Record]: ...
@@ -156,9 +159,9 @@ class IndexedSource(Source):
         """Every record's label, or -1."""
         return np.array([-1 if r.label is None else r.label for r in self.records()], np.int32)
 
-    def _take_lazily(self, indices: Sequence[int], chunk: int = 128) -> Iterator[Record]:
-        for start in range(0, len(indices), chunk):
-            yield from self.take(indices[start : start + chunk])
+    def _take_lazily(self, indices: Sequence[int]) -> Iterator[Record]:
+        for start in range(0, len(indices), self.chunk):
+            yield from self.take(indices[start : start + self.chunk])
 
 
 class Mark(NamedTuple):

@@ -9,11 +9,15 @@ from siglip_jax.data.batches import load_all
 from siglip_jax.data.copies import thumbnail
 from siglip_jax.data.formats.files import common_folder, is_picture
 from siglip_jax.data.images import BadImage
-from siglip_jax.data.records import Record, content_id
+from siglip_jax.data.records import IN_MEMORY, Record, content_id
+
+NO_NAME = 0  # for an item of a dataset in memory, whose number says nothing of its picture
 
 
 def name_id(name: str) -> int:
     """A hash of a record's name, which stays the same when its picture is re-saved or converted."""
+    if name.startswith(IN_MEMORY):
+        return NO_NAME
     stem = os.path.splitext(name)[0] if is_picture(name) else name
     return content_id(stem.encode(errors="replace"))
 
@@ -47,11 +51,13 @@ class Scan:
         return {p for index, p in self.pictures.items() if holds(p, name_id(self.names[index]))}
 
     def names_of(self, pictures: Set[int]) -> set[int]:
-        return {name_id(self.names[index]) for index in self.holding(pictures)}
+        return {name_id(self.names[index]) for index in self.holding(pictures)} - {NO_NAME}
 
     def portable_names(self, index: int) -> set[int]:
         """A record's name, and its name within the source, which outlasts a move."""
-        return {name_id(self.names[index]), name_id(self.names[index].removeprefix(self._folder))}
+        name = self.names[index]
+        names = name_id(name), name_id(name.removeprefix(self._folder))
+        return set() if NO_NAME in names else set(names)
 
 
 def _thumbnail_if_sound(encoded: bytes) -> np.ndarray:

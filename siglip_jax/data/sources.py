@@ -1,7 +1,9 @@
 """Open a SOURCE, or the training and evaluation sources of a config."""
 
+import dataclasses
 import itertools
 import logging
+import os
 import re
 from collections.abc import Iterator
 
@@ -9,6 +11,7 @@ import xxhash
 
 from siglip_jax.data.config import DataConfig, SourceOptions
 from siglip_jax.data.formats.detect import open_path
+from siglip_jax.data.formats.memory import Dataset, InMemory
 from siglip_jax.data.formats.scenes import Scenes
 from siglip_jax.data.formats.split_names import role
 from siglip_jax.data.mixture import mix
@@ -21,11 +24,13 @@ __all__ = ["Record", "Source", "fingerprint", "open_source", "open_splits", "sam
 
 DEFAULT_OPTIONS = SourceOptions()
 
+SourceSpec = str | os.PathLike | Source | Dataset
+
 logger = logging.getLogger(__name__)
 
 
 def open_source(
-    spec: str,
+    spec: SourceSpec,
     options: SourceOptions = DEFAULT_OPTIONS,
     *,
     partial: bool = False,
@@ -33,10 +38,14 @@ def open_source(
 ) -> Source:
     """`spec` is `scenes`, `tfds:NAME`, a path or a pattern, and may end in `:SPLIT`.
 
+    It may also be a dataset in memory: anything with `len` and indexing whose items have an image
+    and a text. A `Source` is returned as it is.
+
     A `partial` source is one to be indexed. Some of its folders may be unreadable and, unless its
     `texts` are wanted, a folder whose layout is in doubt gives all its pictures and no error.
     """
-    return announced(open_quietly(spec, options, partial=partial, texts=texts))
+    source = open_quietly(spec, options, partial=partial, texts=texts)
+    return source if source is spec else announced(source)
 
 
 def announced(source: Source) -> Source:
@@ -45,9 +54,13 @@ def announced(source: Source) -> Source:
 
 
 def open_quietly(
-    spec: str, options: SourceOptions, *, partial: bool = False, texts: bool = False
+    spec: SourceSpec, options: SourceOptions, *, partial: bool = False, texts: bool = False
 ) -> Source:
-    source = _open(spec, options, needs_texts=texts or not partial)
+    if isinstance(spec, Source):
+        return spec
+    if not isinstance(spec, str | os.PathLike):
+        return InMemory(spec, options)
+    source = _open(os.fspath(spec), options, needs_texts=texts or not partial)
     if source.unreadable and not partial:
         raise UserError(f"{Unreadable(source.unreadable[0])}, or move it out of {source.name}")
     return source
@@ -71,17 +84,33 @@ def _open(spec: str, options: SourceOptions, needs_texts: bool) -> Source:
 
 
 def open_run_sources(
-    config: DataConfig, evaluation: Source | None = None, limit: int | None = None
+    config: DataConfig,
+    evaluation: Source | None = None,
+    limit: int | None = None,
+    *,
+    dataset: Source | None = None,
 ) -> RunSources:
-    """For evaluation: `eval_source`, else a share as `holdout`, else a source's own split."""
+    """For evaluation: `eval_source`, else a fraction as `holdout`, else a source's own split.
+
+    A `dataset` stands for `config.source`, which is then only its name.
+    """
+    if dataset and not config.source:
+        config = dataclasses.replace(config, source=dataset.name)
     if not config.weights:
         raise UserError("there is nothing to train on: set data.source")
-    train = [announced(_open_for_training(spec, config)) for spec in config.weights]
+    train = [
+        dataset
+        if dataset and spec == config.source
+        else announced(_open_for_training(spec, config))
+        for spec in config.weights
+    ]
     if config.eval_source and not evaluation:
         evaluation = open_source(config.eval_source, config)
     takes_own = not evaluation and config.holdout in (0, "auto")
     tests = [
-        open_source(source.test_split, config) if takes_own and source.test_split else None
+        open_source(source.test_split, source.options if source is dataset else config)
+        if takes_own and source.test_split
+        else None
         for source in train
     ]
     return RunSources(config, train, tests, evaluation, limit)
@@ -110,7 +139,7 @@ def sample_texts(train: Source, limit: int) -> Iterator[str]:
 
 
 def fingerprint(train: Source) -> str:
-    """Changes when the pairs do. It covers whole tables and a sample of shards, but no picture."""
+    """Changes when the pairs do. It covers whole tables, and a sample of other sources."""
     digest = xxhash.xxh3_128()
     for piece in train.signature():
         digest.update(piece)

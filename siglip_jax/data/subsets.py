@@ -83,7 +83,8 @@ class Rows(IndexedSource):
         super().__init__(whole.name, whole.options)
         _read_as(self, whole)
         self.whole, self.rows, self.size = whole, rows, len(rows)
-        self.text_sample = whole.text_sample
+        self.text_sample, self.chunk = whole.text_sample, whole.chunk
+        self.suits_workers = whole.suits_workers
 
     def take(self, indices: Sequence[int]) -> list[Record]:
         return self.whole.take(self.rows[list(indices)].tolist())

@@ -28,10 +28,10 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
 
     Unless a number of `workers` is stated, calls run on threads until they have taken as long as
     starting processes does, and then until those are ready. So a small job never waits for any.
-    If the workers cannot be given the target, the threads go on.
+    If the workers cannot be given the target, or with `threads_only`, the threads go on.
     """
 
-    def __init__(self, target: Target, workers: int | None = None):
+    def __init__(self, target: Target, workers: int | None = None, *, threads_only: bool = False):
         self._stack = contextlib.ExitStack()
         self._pool = self._stack.enter_context(worker_pool(workers))
         self.width = self._pool.size or core_count()  # calls that can compute at the same time
@@ -41,7 +41,7 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         self._threads = ThreadPoolExecutor(self.width, "siglip-decode")
         self._seconds = 0.0  # that calls have taken on threads
         self._running = 0  # calls on threads
-        self._may_hand_over = bool(self._pool.size)
+        self._may_hand_over = bool(self._pool.size) and not threads_only
         self._loaded: Future[None] | None = None
         self._unanswered: set[Future[Any]] = set()
         self._is_closed = False

@@ -17,6 +17,7 @@ from siglip_jax.workers.files import SharedFile
 HEADER = struct.Struct("Bq")
 MOST_FILES = 253  # Linux passes no more at a time.
 LARGE_ARRAY = 16 << 20  # bytes; all workers map such an array, rather than each having a copy
+CHEAP_BYTES = 64 << 20  # the most that is worth copying into every worker
 
 
 class Kind(enum.IntEnum):
@@ -67,6 +68,35 @@ def receive(channel: socket.socket) -> Message | None:
         return None
     kind, number = HEADER.unpack(header)
     return Message(Kind(kind), number, files)
+
+
+def is_cheap_to_send(content: Any, refused: type) -> bool:
+    """Whether it pickles, to at most `CHEAP_BYTES`, and holds nothing of the `refused` type."""
+    try:
+        _Gauge(refused).dump(content)
+    except Exception:  # An object's own pickling may raise anything.
+        return False
+    return True
+
+
+class _Gauge(cloudpickle.Pickler):
+    """Stores nothing, and stops at the limit."""
+
+    def __init__(self, refused: type):
+        self._refused, self._bytes = refused, 0
+        super().__init__(self)
+
+    def write(self, piece: Any) -> None:
+        self._bytes += memoryview(piece).nbytes
+        if self._bytes > CHEAP_BYTES:
+            raise OverflowError
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, self._refused) or (
+            isinstance(value, np.ndarray) and value.nbytes > CHEAP_BYTES
+        ):
+            raise OverflowError
+        return super().reducer_override(value)
 
 
 def _attached(place: int) -> SharedFile:

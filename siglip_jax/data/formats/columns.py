@@ -27,6 +27,10 @@ class Columns(NamedTuple):
     text: str  # the captions, or the labels
     labelled: bool
 
+    def describe(self) -> str:
+        role = "labels" if self.labelled else "captions"
+        return f"pictures in {self.image!r:.60} and {role} in {self.text!r:.60}"
+
 
 def find_columns(names: Sequence[str], options: SourceOptions, source: str) -> Columns:
     image, text, labelled = find_positions(names, options, source)

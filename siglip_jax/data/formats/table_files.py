@@ -116,8 +116,8 @@ def _join(
         source: Table = labelled
     else:
         source = Table(name, options, tables(), root)
-    source.layout = (first.layout or _describe(first.columns)) + whereabouts(found, paths[0])
-    source.layout += describe_respellings(spellings)
+    source.layout = first.layout or f"a table with {first.columns.describe()}"
+    source.layout += whereabouts(found, paths[0]) + describe_respellings(spellings)
     if left_out:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
         source.layout += f" (rows left out: {counts})"
@@ -126,11 +126,6 @@ def _join(
             advice = advice if left_out[OTHER_QUESTION] else "each needs one picture's path"
             raise UserError(f"{name} has no captions, only conversations ({counts}): {advice}")
     return source
-
-
-def _describe(columns: Columns) -> str:
-    role = "labels" if columns.labelled else "captions"
-    return f"a table with pictures in {columns.image!r:.60} and {role} in {columns.text!r:.60}"
 
 
 def _relative(folder: str, root: str) -> str:
