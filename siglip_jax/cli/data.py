@@ -32,7 +32,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     speed.add_argument("--image_size", type=positive, metavar="N", help="(default: 224)")
     speed.add_argument("--crop", type=float, metavar="SHARE", help="as data.crop (default: 1)")
     speed.add_argument("--workers", type=int, metavar="N", help="(default: one for each core)")
-    add_source_options(parser)
+    add_source_options(parser, negatives=True)
     args = parser.parse_args(argv)
     timing = ("seconds", "image_size", "crop", "workers")
     for name in ("limit", "sheet") if args.speed else timing:
@@ -116,5 +116,12 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"{found['repeated_captions']:,} captions repeat an earlier one"
         yield from (f"  {one['count']:,} × {one['text']!r:.100}" for one in found["most_repeated"])
+    if negatives := found.get("negatives"):
+        yield (
+            f"{negatives['captions']:,} hard negatives for {negatives['records']:,} records; "
+            f"{negatives['records_without']:,} records have none"
+        )
+        if same := negatives["same_as_caption"]:
+            yield f"  {same:,} of them equal their record's own caption"
     yield f"{found['truncated_captions']:,} captions are cut at {found['text_length']} tokens"
     yield from (f"  {text!r:.100}" for text in found["truncated_examples"])

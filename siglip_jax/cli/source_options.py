@@ -16,10 +16,12 @@ HELP = {
 }
 
 
-def add_source_options(parser: argparse.ArgumentParser) -> None:
+def add_source_options(parser: argparse.ArgumentParser, *, negatives: bool = False) -> None:
     group = parser.add_argument_group("reading the source")
     for name, summary in HELP.items():
         group.add_argument(f"--{name}", metavar=name.rpartition("_")[2].upper(), help=summary)
+    if negatives:
+        group.add_argument("--negative_column", metavar="COLUMN", help="of hard-negative captions")
     group.add_argument(
         "--templates",
         nargs="+",
@@ -34,7 +36,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 
 def source_options(args: argparse.Namespace) -> SourceOptions:
-    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(SourceOptions)}
+    values = {one.name: getattr(args, one.name, None) for one in dataclasses.fields(SourceOptions)}
     given = {name: value for name, value in values.items() if value is not None}
     for name in given.keys() & {"templates", "class_names"}:
         given[name] = tuple(given[name])

@@ -44,6 +44,7 @@ def check_records(
     """Decodes every picture. A class record counts as one pair, with its first template."""
     skipped, pictures = SkipLog(), set[int]()
     captions, labels = collections.Counter[str](), collections.Counter[int | None]()
+    negatives = collections.Counter[str]()
     examples: list[dict[str, str]] = []
     sample: list[Record] = []
     rng, usable = random.Random(0), 0
@@ -54,6 +55,9 @@ def check_records(
             texts = record.texts[:1] if class_names else record.texts
             captions.update(texts)
             labels[record.label] += 1
+            negatives["captions"] += len(record.negatives)
+            negatives["records"] += bool(record.negatives)
+            negatives["same_as_caption"] += sum(text in record.texts for text in record.negatives)
             examples += [
                 {"image": record.name, "text": t[:SHOWN_CHARACTERS]}
                 for t in texts[: EXAMPLES - len(examples)]
@@ -86,6 +90,8 @@ def check_records(
         "truncated_examples": [text[:SHOWN_CHARACTERS] for text in truncated[:EXAMPLES]],
         "examples": examples,
     }
+    if negatives["captions"]:
+        summary["negatives"] = {**negatives, "records_without": usable - negatives["records"]}
     sample = [
         dataclasses.replace(record, texts=tuple(text[:SHOWN_CHARACTERS] for text in record.texts))
         for record in sorted(sample, key=lambda record: record.index)

@@ -13,6 +13,7 @@ class SourceOptions:
     image_column: str | None = None  # columns are found by their usual names unless given
     text_column: str | None = None
     label_column: str | None = None
+    negative_column: str | None = None  # hard-negative captions; read only if it is named
     image_root: str | None = None  # where relative paths start; by default the table's folder
     encoding: str = "utf-8"  # of tables and caption files
     templates: tuple[str, ...] = ("a photo of a {}.",)  # turn a class name into captions
@@ -28,6 +29,10 @@ class SourceOptions:
             raise UserError("each template needs {} for the class name, as in 'a photo of a {}.'")
         if self.text_column and self.label_column:
             raise UserError("set text_column or label_column, not both")
+        if self.negative_column in {self.image_column, self.text_column, self.label_column} - {
+            None
+        }:
+            raise UserError("negative_column must name a column of its own")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +48,7 @@ class DataConfig(SourceOptions):
     crop: float = 1.0  # the least share of the area that a random crop keeps; 1 is no crop
     flip: bool = False  # mirror half of the pictures
     stratify: bool = False  # draw every class equally often
+    negatives_per_picture: int = 1  # drawn from the `negative_column` at each visit
     # Of tar, TFRecord and Parquet shards: the most records that are shuffled together, and the most
     # memory for those and the next.
     shuffle_buffer: int = 250_000
@@ -56,6 +62,7 @@ class DataConfig(SourceOptions):
         require(is_share, "data.holdout must be auto, or at least 0 and below 1")
         require(self.checked_records >= 1, "data.checked_records must be at least 1")
         require(0 < self.crop <= 1, "data.crop must be above 0 and at most 1")
+        require(self.negatives_per_picture >= 1, "data.negatives_per_picture must be at least 1")
         require(self.shuffle_buffer >= 1, "data.shuffle_buffer must be at least 1")
         require(self.shuffle_mib >= 1, "data.shuffle_mib must be at least 1")
         require((self.workers or 0) >= 0, "data.workers must be at least 0")

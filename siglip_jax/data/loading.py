@@ -18,6 +18,7 @@ from siglip_jax.data.crops import (
 )
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.mixture import parts_of
+from siglip_jax.data.negatives import Negatives, draw_negatives
 from siglip_jax.data.order.draws import Draw
 from siglip_jax.data.order.reading import stored_record
 from siglip_jax.data.picture_cache import PictureCache
@@ -38,6 +39,7 @@ class Rows(NamedTuple):
     valid: np.ndarray
     names: list[str]
     skipped: list[tuple[str, str]]
+    negatives: Negatives | None
 
 
 class Loader:
@@ -54,6 +56,7 @@ class Loader:
         self.config, self.spec, self.tokenizer = config, spec, tokenizer
         self.decode = load_as_formerly if former_pixels else load_training_pixels
         self.withheld = train.withheld
+        self.has_negatives = any(part.options.negative_column for part in parts_of(train)[0])
         parts = enumerate(parts_of(train)[0])
         self.indexed = {number: part for number, part in parts if isinstance(part, IndexedSource)}
         is_constant = config.crop == 1 or spec is None
@@ -76,7 +79,7 @@ class Loader:
                 elif self.config.flip and flips[row] < 0.5:
                     picture = mirrored(picture)
                 pixels.write((first_row + row) * picture.nbytes, picture)
-        tokens, text_ids = self._tokenize(records, choices.tolist())
+        tokens, text_ids = self._captions(records, choices.tolist())
         return Rows(
             tokens,
             np.array(image_ids, np.uint64),
@@ -85,6 +88,7 @@ class Loader:
             np.array(valid),
             [record.name for record in records],
             skipped,
+            self._negatives(records, draw.uniform[:, 6].tolist()) if self.has_negatives else None,
         )
 
     def _records(self, draw: Draw) -> list[Record]:
@@ -113,7 +117,7 @@ class Loader:
         spec = self.spec
         return load(record, (lambda encoded: self.decode(encoded, spec, crop)) if spec else None)
 
-    def _tokenize(
+    def _captions(
         self, records: Sequence[Record], choices: Sequence[float]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Class prompts are tokenised as zero-shot evaluation does it."""
@@ -121,6 +125,22 @@ class Loader:
             (r.texts[int(choice * len(r.texts))] if r.texts else "", r.label is not None)
             for r, choice in zip(records, choices, strict=True)
         ]
+        tokens, text_ids = self._tokenize(keys)
+        for row, record in enumerate(records):
+            if record.label is not None:
+                text_ids[row] = content_id(record.texts[0].encode())
+        return tokens, text_ids
+
+    def _negatives(self, records: Sequence[Record], choices: Sequence[float]) -> Negatives:
+        count, texts = self.config.negatives_per_picture, []
+        for record, choice in zip(records, choices, strict=True):
+            drawn = draw_negatives(record.negatives, count, choice)
+            texts += drawn + [""] * (count - len(drawn))
+        arrays = *self._tokenize([(text, False) for text in texts]), np.array([*map(bool, texts)])
+        return Negatives._make(one.reshape(len(records), count, *one.shape[1:]) for one in arrays)
+
+    def _tokenize(self, keys: Sequence[tuple[str, bool]]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and ids of texts, each given with whether it is a class prompt."""
         if len(self.captions) > CACHED_CAPTIONS:
             self.captions = {}
         known = self.captions  # Another thread may replace them meanwhile.
@@ -130,8 +150,4 @@ class Loader:
                 for text, row in zip(texts, self.tokenizer(texts, prompts=prompts), strict=True):
                     known[text, prompts] = row, content_id(row.tobytes())
         tokens, text_ids = zip(*(known[key] for key in keys), strict=True)
-        ids = [
-            text_id if record.label is None else content_id(record.texts[0].encode())
-            for record, text_id in zip(records, text_ids, strict=True)
-        ]
-        return np.array(tokens), np.array(ids, np.uint64)
+        return np.array(tokens), np.array(text_ids, np.uint64)

@@ -15,6 +15,7 @@ from siglip_jax.data.config import DataConfig
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.loading import Loader, Rows
 from siglip_jax.data.mixture import parts_of
+from siglip_jax.data.negatives import Negatives
 from siglip_jax.data.order.sampling import Position, Sampler
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
@@ -41,6 +42,7 @@ class TrainBatch(NamedTuple):
     names: list[str]
     skipped: list[tuple[str, str]]  # the name of each unusable record, and the reason
     position: Position  # of this host, after this batch
+    negatives: Negatives | None = None  # if a `negative_column` is named
 
 
 def training_batches(
@@ -131,10 +133,14 @@ class _Batches:
         return {}
 
     def _finish(self, begun: _Begun) -> TrainBatch:
-        *arrays, names, skipped = zip(*(call.result() for call in begun.calls), strict=True)
+        *arrays, names, skipped, negatives = zip(
+            *(call.result() for call in begun.calls), strict=True
+        )
         pixels = self._arrays.hand_over(begun.pixels) if self._arrays and begun.pixels else None
         lists = (list(itertools.chain(*parts)) for parts in (names, skipped))
-        return TrainBatch._make([pixels, *map(np.concatenate, arrays), *lists, begun.position])
+        joined = negatives[0] and Negatives._make(map(np.concatenate, zip(*negatives, strict=True)))
+        fields = pixels, *map(np.concatenate, arrays), *lists, begun.position, joined
+        return TrainBatch._make(fields)
 
 
 def _within_skip_rate(
@@ -146,6 +152,8 @@ def _within_skip_rate(
     skipped, seen = SkipLog(keep=1), 0
     with contextlib.closing(batches):
         for batch in map(screen, batches):
+            if batch.negatives:
+                batch.negatives.valid[~batch.valid] = False
             seen += len(batch.valid)
             for name, reason in batch.skipped:
                 skipped.add(name, reason)

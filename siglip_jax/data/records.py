@@ -20,6 +20,7 @@ from siglip_jax.storage import Path
 from siglip_jax.storage.background import in_background
 
 OPENED_AHEAD = 2  # shards
+SAMPLE = 1000  # records that stand for a source whose columns cannot be read whole
 SHOWN = 4  # classes, and things ignored, in a description
 IN_MEMORY = "<"  # begins the name of a dataset in memory, and of its items, which have no path
 
@@ -37,6 +38,7 @@ class Record:
     texts: tuple[str, ...]  # with a label: the class name in each template
     label: int | None = None
     why_no_text: str = "empty caption"
+    negatives: tuple[str, ...] = ()  # captions that look right for the picture and are wrong
 
     def read(self) -> bytes:
         """The encoded picture. Raises BadImage if there is none."""
@@ -78,6 +80,7 @@ class Source(abc.ABC):
     # The most records worth reading for their captions alone: most bring their picture along.
     text_sample = 20_000
     withheld: frozenset[int] = frozenset()  # ids of pictures that training must not see
+    column_names: Sequence[str] = ()  # for errors
     suits_workers = True  # False if it is too large to copy into worker processes
 
     def __init__(self, name: str, options: SourceOptions):
@@ -109,8 +112,12 @@ class Source(abc.ABC):
     def signature(self) -> Iterator[bytes]:
         """Pieces that change when the pairs do, but not when the source is moved."""
         yield repr(self.size).encode()
-        for record in self.sample(1000):
-            yield repr((os.path.basename(record.name), record.texts)).encode()
+        for record in self.sample(SAMPLE):
+            yield repr((os.path.basename(record.name), record.texts, *record.negatives)).encode()
+
+    def has_negatives(self) -> bool:
+        """Whether it has the `negative_column`."""
+        return any(record.negatives for record in self.sample(SAMPLE))
 
     def name_classes(self, splits: Sequence[Labels] = ()) -> None:
         """The last step of opening a source, since its classes are those of all its `splits`."""
@@ -121,13 +128,18 @@ class Source(abc.ABC):
             self._prompts = [tuple(t.replace("{}", name) for t in self.templates) for name in names]
 
     def class_record(
-        self, name: str, index: int, image: Picture, value: str | int | None
+        self,
+        name: str,
+        index: int,
+        image: Picture,
+        value: str | int | None,
+        negatives: tuple[str, ...] = (),
     ) -> Record:
         """`value` is the label as the source stores it."""
         label = self.classes.label(value)
         if label is None:
             return Record(name, index, image, (), why_no_text="no label, or an unknown one")
-        return Record(name, index, image, self._prompts[label], label)
+        return Record(name, index, image, self._prompts[label], label, negatives=negatives)
 
 
 def _some(items: Sequence[str]) -> str:

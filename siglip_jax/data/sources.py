@@ -15,6 +15,7 @@ from siglip_jax.data.formats.memory import Dataset, InMemory
 from siglip_jax.data.formats.scenes import Scenes
 from siglip_jax.data.formats.split_names import role
 from siglip_jax.data.mixture import mix
+from siglip_jax.data.negatives import require_negatives
 from siglip_jax.data.records import Record, Source, Unreadable
 from siglip_jax.data.splits import RunSources
 from siglip_jax.errors import UserError
@@ -58,11 +59,14 @@ def open_quietly(
 ) -> Source:
     if isinstance(spec, Source):
         return spec
-    if not isinstance(spec, str | os.PathLike):
-        return InMemory(spec, options)
-    source = _open(os.fspath(spec), options, needs_texts=texts or not partial)
+    if isinstance(spec, str | os.PathLike):
+        source = _open(os.fspath(spec), options, needs_texts=texts or not partial)
+    else:
+        source = InMemory(spec, options)
     if source.unreadable and not partial:
         raise UserError(f"{Unreadable(source.unreadable[0])}, or move it out of {source.name}")
+    if not isinstance(options, DataConfig):  # A run needs them in only one of its sources.
+        require_negatives([source], options.negative_column)
     return source
 
 
@@ -104,6 +108,7 @@ def open_run_sources(
         else announced(_open_for_training(spec, config))
         for spec in config.weights
     ]
+    require_negatives(train, config.negative_column)
     if config.eval_source and not evaluation:
         evaluation = open_source(config.eval_source, config)
     takes_own = not evaluation and config.holdout in (0, "auto")
@@ -133,9 +138,9 @@ def open_splits(config: DataConfig) -> tuple[Source, Source | None]:
 
 
 def sample_texts(train: Source, limit: int) -> Iterator[str]:
-    """Up to `limit` captions, the same on every host."""
+    """Up to `limit` captions and hard negatives, the same on every host."""
     records = train.sample(min(limit, train.text_sample))
-    return itertools.islice((text for record in records for text in record.texts), limit)
+    return itertools.islice((text for r in records for text in r.texts + r.negatives), limit)
 
 
 def fingerprint(train: Source) -> str:

@@ -29,7 +29,15 @@ def are_boxes(content: bytes) -> bool:
 
 def json_captions(content: bytes, options: SourceOptions) -> tuple[str, ...] | None:
     """None if the key is absent, or holds no text."""
+    return _json_texts(content, options.text_column or "caption")
+
+
+def json_negatives(content: bytes, options: SourceOptions) -> tuple[str, ...]:
+    return _json_texts(content, options.negative_column) or () if options.negative_column else ()
+
+
+def _json_texts(content: bytes, key: str) -> tuple[str, ...] | None:
     try:
-        return clean_captions(json.loads(content)[options.text_column or "caption"])
+        return clean_captions(json.loads(content)[key])
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
         return None

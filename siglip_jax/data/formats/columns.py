@@ -1,5 +1,6 @@
 """Find the image column, and the caption or label column, by their names or numbers."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,24 +27,51 @@ class Columns(NamedTuple):
     image: str
     text: str  # the captions, or the labels
     labelled: bool
+    negative: str | None = None  # the hard negatives
+    split: str | None = None  # may name each row's split
+    names: Sequence[str] = ()  # all of the source's columns
+
+    @property
+    def used(self) -> list[str]:
+        """The columns that make a record."""
+        return [self.image, self.text, *([self.negative] if self.negative else [])]
 
     def describe(self) -> str:
         role = "labels" if self.labelled else "captions"
-        return f"pictures in {self.image!r:.60} and {role} in {self.text!r:.60}"
+        negatives = f" (hard negatives in {self.negative!r:.60})" if self.negative else ""
+        return f"pictures in {self.image!r:.60} and {role} in {self.text!r:.60}{negatives}"
+
+
+class Positions(NamedTuple):
+    """As `Columns`, counted from 0."""
+
+    image: int
+    text: int
+    labelled: bool
+    negative: int | None = None
+    split: int | None = None
+
+    def named(self, names: Sequence[str]) -> Columns:
+        negative, split = (None if n is None else names[n] for n in (self.negative, self.split))
+        return Columns(names[self.image], names[self.text], self.labelled, negative, split, names)
 
 
 def find_columns(names: Sequence[str], options: SourceOptions, source: str) -> Columns:
-    image, text, labelled = find_positions(names, options, source)
-    return Columns(names[image], names[text], labelled)
+    return find_positions(names, options, source).named(names)
 
 
 def find_positions(
     names: Sequence[str], options: SourceOptions, source: str, *, numbers: bool = True
-) -> tuple[int, int, bool]:
-    """Where the pictures and the texts are, and whether those are labels. Captions come first."""
+) -> Positions:
+    """Captions are preferred to labels. A source may lack the negatives that another one has."""
+    negative = None
+    if options.negative_column:
+        with contextlib.suppress(UserError):
+            negative = find_position(names, "negative_column", options.negative_column, source)
+    others = ["" if n == negative else name for n, name in enumerate(names)]
 
     def find(option: str) -> int | None:
-        return find_position(names, option, getattr(options, option), source, numbers=numbers)
+        return find_position(others, option, getattr(options, option), source, numbers=numbers)
 
     image = find("image_column")
     captions = None if options.label_column else find("text_column")
@@ -52,7 +80,9 @@ def find_positions(
         raise UserError(f"{source}: {_what_is_missing(names, has_image=image is not None)}")
     if image == text:
         raise UserError(f"{source}: {names[image]!r:.60} cannot hold both pictures and texts")
-    return image, text, captions is None
+    if negative in (image, text):
+        raise UserError(f"{source}: negative_column must name a column of its own")
+    return Positions(image, text, captions is None, negative, find_split(others, image, text))
 
 
 def find_position(
@@ -74,15 +104,10 @@ def find_position(
     return matches[0] if matches else None
 
 
-def find_split(names: Sequence[str], taken: Sequence[int]) -> int | None:
+def find_split(names: Sequence[str], *taken: int) -> int | None:
     """The column whose name says that it may hold each row's split."""
     free = {_plain(name): n for n, name in enumerate(names) if n not in taken}
     return next((free[name] for name in SPLIT_NAMES if name in free), None)
-
-
-def split_key(names: Sequence[str], columns: Columns) -> str | None:
-    position = find_split(names, [n for n, name in enumerate(names) if name in columns[:2]])
-    return None if position is None else names[position]
 
 
 def by_number(given: str, width: int) -> int | None:

@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import quoting
-from siglip_jax.data.formats.chunks import Chunk
+from siglip_jax.data.formats.chunks import Chunk, by_role
 from siglip_jax.data.formats.columns import PICTURE_ENDING, Columns
 from siglip_jax.data.formats.files import open_text
 from siglip_jax.data.formats.headers import Layout, find_layout
@@ -21,32 +21,29 @@ CAPTION_NUMBER = rf"({PICTURE_ENDING}[.\d]*)#\d+\s*$"
 
 
 def read_delimited(path: str, options: SourceOptions) -> Iterator[Chunk]:
-    """The image and text columns and any for splits, in at least one chunk."""
+    """At least one chunk."""
     with open_text(path, options.encoding) as file:
         layout = find_layout(file, path, options)
         quoted = quoting.is_quoted(file, path, layout)
-        wanted = [n for n in (layout.image, layout.text, layout.split) if n is not None]
-        schema = pa.schema({str(column): pa.string() for column in wanted})
-        chunk = _empty_chunk(schema, layout)
+        wanted = by_role(layout.positions)
+        schema = pa.schema({str(position): pa.string() for position in wanted.values()})
+        columns = layout.positions.named(layout.header or [str(n + 1) for n in range(layout.width)])
+        words = "" if layout.header else _describe_numbered(columns)
         for line, block in quoting.blocks(file, path, layout, quoted=quoted):
             table = _parse_regular(block, layout, quoted, schema)
             if table is None:
                 table = _parse_irregular(block, layout, quoted, schema, path, line)
-            table = _without_headers(table, layout)
-            yield chunk._replace(table=_without_caption_numbers(table) if "#" in block else table)
-        yield chunk
+            table = _without_headers(table, columns) if layout.header else table
+            table = _without_caption_numbers(table) if "#" in block else table
+            yield Chunk(table.rename_columns(list(wanted)), columns, words)
+        yield Chunk(schema.empty_table().rename_columns(list(wanted)), columns, words)
 
 
-def _empty_chunk(schema: pa.Schema, layout: Layout) -> Chunk:
-    if layout.header:
-        names = layout.header[layout.image], layout.header[layout.text]
-        return Chunk(schema.empty_table(), Columns(*names, layout.labelled))
-    columns = Columns(str(layout.image + 1), str(layout.text + 1), layout.labelled)
-    words = (
+def _describe_numbered(columns: Columns) -> str:
+    return (
         f"a table without a header, with pictures in column {columns.image} and "
-        f"{'labels' if layout.labelled else 'captions'} in column {columns.text}"
+        f"{'labels' if columns.labelled else 'captions'} in column {columns.text}"
     )
-    return Chunk(schema.empty_table(), columns, words)
 
 
 def _parse_regular(block: str, layout: Layout, quoted: bool, schema: pa.Schema) -> pa.Table | None:
@@ -97,11 +94,9 @@ def _without_caption_numbers(table: pa.Table) -> pa.Table:
     return pa.table([paths, *table.columns[1:]], schema=table.schema)
 
 
-def _without_headers(table: pa.Table, layout: Layout) -> pa.Table:
+def _without_headers(table: pa.Table, columns: Columns) -> pa.Table:
     """Tables that were joined with `cat` repeat the header, which is no pair and no class."""
-    if not layout.header:
-        return table
-    image, text = (layout.header[position].strip() for position in (layout.image, layout.text))
+    image, text = columns.image.strip(), columns.text.strip()
     repeats = pc.equal(pc.utf8_trim(table[0], " \ufeff"), image)
     if not pc.any(repeats).as_py():
         return table

@@ -90,6 +90,9 @@ class CaptionFiles(Table):
     text_sample = Source.text_sample
     why_no_text = "no .txt file beside the image"
 
+    def has_negatives(self) -> bool:
+        return Source.has_negatives(self)
+
     def signature(self) -> Iterator[bytes]:
         yield from super().signature()
         yield from Source.signature(self)
@@ -105,6 +108,7 @@ class CaptionFiles(Table):
             record.why_no_text = captions.TOO_LONG
         elif files.suffix(path) == "json":
             record.texts = captions.json_captions(content, self.options) or ()
+            record.negatives = captions.json_negatives(content, self.options)
         else:
             text = captions.text_of(path, content, self.options)
             record.texts = clean_captions(re.sub(r"\r\n?", "\n", text))

@@ -4,18 +4,17 @@ import re
 from collections.abc import Sequence
 
 from siglip_jax.data.config import SourceOptions
-from siglip_jax.data.formats.columns import by_number, names_picture
+from siglip_jax.data.formats.columns import Positions, by_number, names_picture
 from siglip_jax.errors import UserError
 
 
-def infer_positions(
-    rows: Sequence[Sequence[str]], options: SourceOptions, path: str
-) -> tuple[int, int, bool]:
+def infer_positions(rows: Sequence[Sequence[str]], options: SourceOptions, path: str) -> Positions:
     """Where the pictures and the texts are, and whether those are labels. It never guesses."""
     columns = [
         [cell.strip() for cell in cells if cell.strip()] for cells in zip(*rows, strict=True)
     ]
-    filled = [position for position, cells in enumerate(columns) if cells]
+    negative = by_number(options.negative_column or "", len(columns))
+    filled = [n for n, cells in enumerate(columns) if cells and n != negative]
 
     def ask(advice: str, among: Sequence[int]) -> UserError:
         shown = ", ".join(f"{n + 1} holds {columns[n][0]!r:.40}" for n in among[:10])
@@ -36,7 +35,7 @@ def infer_positions(
     if chosen := given("text_column") or given("label_column"):
         if chosen == images:
             raise UserError(f"{path}: column {image + 1} cannot hold both pictures and texts")
-        return image, chosen[0], bool(options.label_column)
+        return Positions(image, chosen[0], bool(options.label_column), negative)
 
     others = [n for n in filled if n != image and n not in pictures]
     if not others:
@@ -44,9 +43,9 @@ def infer_positions(
     worded = [n for n in others if not all(map(_is_number, columns[n]))]
     is_flickr = bool(re.search(r"#\d+$", columns[image][0]))
     if len(others) == 1 and not is_flickr and (options.class_names or not worded):
-        return image, others[0], True
+        return Positions(image, others[0], True, negative)
     if len(worded) == 1 and (is_flickr or not _may_be_labels(columns[worded[0]])):
-        return image, worded[0], False
+        return Positions(image, worded[0], False, negative)
     number = others[0] + 1 if len(others) == 1 else "a number"
     raise ask(f"set text_column to {number} for captions, or label_column for classes", others)
 

@@ -11,8 +11,8 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import chunks
 from siglip_jax.data.formats.columns import (
     PICTURE_ENDING,
+    Positions,
     find_positions,
-    find_split,
     is_usual,
     names_picture,
 )
@@ -34,11 +34,8 @@ class Layout(NamedTuple):
     delimiter: str
     spaced: bool  # typed as `a.jpg, "a caption"`
     width: int
-    image: int  # positions of columns
-    text: int
-    labelled: bool
+    positions: Positions
     suffixed: bool  # whether the paths end in `.jpg` or the like
-    split: int | None  # the column that may name each row's split
 
 
 def find_layout(file: IO[str], path: str, options: SourceOptions) -> Layout:
@@ -127,12 +124,11 @@ class _Reading:
         start: int,
         spaced: bool,
         width: int,
-        positions: tuple[int, int, bool],
+        positions: Positions,
     ) -> Layout:
-        paths = (cell for row in self.rows[start:] for cell in row[positions[0] :][:1])
+        paths = (cell for row in self.rows[start:] for cell in row[positions.image :][:1])
         suffixed = any(map(names_picture, paths))
-        split = find_split(header, positions[:2]) if header else None
-        return Layout(header, start, self.delimiter, spaced, width, *positions, suffixed, split)
+        return Layout(header, start, self.delimiter, spaced, width, positions, suffixed)
 
     def _usual_header(self) -> int | None:
         """The first line with a usual name, unless that is a class such as "photo" in a row."""

@@ -36,8 +36,8 @@ def field(item: Any, name: str | None) -> Any:
     if isinstance(item, Mapping):
         return item.get(name)
     if isinstance(item, tuple | list) and not hasattr(item, "_fields"):
-        position = int(name) - 1 if name.isdecimal() else int(name != "image")
-        return item[position] if position < len(item) else None
+        number = int(name) if name.isdecimal() else {"image": 1, "text": 2, "label": 2}.get(name, 0)
+        return item[number - 1] if 0 < number <= len(item) else None
     return getattr(item, name, None)
 
 

@@ -14,6 +14,10 @@ def as_table(paths: Sequence[Any], texts: Sequence[Any], source: str) -> pa.Tabl
     return pa.table([_paths(paths, source), _texts(texts, source)], ["image", "text"])
 
 
+def as_negatives(cells: Sequence[Any], source: str) -> pa.Array:
+    return _texts(cells, source, "a hard negative")
+
+
 def as_splits(cells: Sequence[Any]) -> pa.Array:
     return _paths([cell if isinstance(cell, str) else None for cell in cells], "")
 
@@ -32,9 +36,9 @@ def _paths(cells: Sequence[Any], source: str) -> pa.Array:
         return pa.array(map(path, cells), pa.string())
 
 
-def _texts(cells: Sequence[Any], source: str) -> pa.Array:
+def _texts(cells: Sequence[Any], source: str, what: str = "a caption or label") -> pa.Array:
     def text(cell: Any) -> str | None:
-        return _text(cell, source, "a caption or label must be a text, or a list of texts")
+        return _text(cell, source, f"{what} must be a text, or a list of texts")
 
     kinds = set(map(type, cells)) - {type(None)}
     try:

@@ -10,10 +10,10 @@ import pyarrow.json
 
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import conversations
-from siglip_jax.data.formats.chunks import Chunk, read_block
-from siglip_jax.data.formats.columns import Columns, find_columns, names_picture, split_key
+from siglip_jax.data.formats.chunks import Chunk, by_role, read_block
+from siglip_jax.data.formats.columns import Columns, find_columns, find_split, names_picture
 from siglip_jax.data.formats.files import open_text
-from siglip_jax.data.formats.json_cells import as_splits, as_table
+from siglip_jax.data.formats.json_cells import as_negatives, as_splits, as_table
 from siglip_jax.documents import TooLarge, parse_json
 from siglip_jax.errors import UserError
 
@@ -34,13 +34,13 @@ def read_json_lines(path: str, options: SourceOptions) -> Iterator[Chunk]:
         except UserError:  # perhaps the first rows lack a key
             convert = _converter(rows := _parse_lines(block.split("\n"), path, line), path, options)
         first = convert(rows)
-        schema = None if first.layout else _schema(rows, first)
+        schema = None if first.layout else _schema(rows, first.columns)
         while block:
             table = _parse_regular(block, schema) if schema else None
             if table is None:
                 yield convert(_parse_lines(block.split("\n"), path, line))
             else:
-                yield first._replace(table=table)
+                yield first._replace(table=table.rename_columns(first.table.column_names))
             block, line = read_block(file, path), line + block.count("\n")
 
 
@@ -100,24 +100,27 @@ def _converter(sample: Rows, path: str, options: SourceOptions) -> Callable[[Row
     except UserError:
         if not turns or options.label_column:
             raise
-        columns = Columns("", turns, labelled=False)
+        split = find_split(keys)
+        columns = Columns("", turns, False, None, None if split is None else keys[split], keys)
+    # The first rows may all lack a hard negative.
+    columns = columns._replace(negative=columns.negative or options.negative_column)
 
-    split = split_key(keys, columns)
-
-    def with_splits(table: pa.Table, rows: Rows) -> pa.Table:
-        if split is None:
-            return table
-        return table.append_column(split, as_splits([row.get(split) for row in rows]))
+    def whole(table: pa.Table, rows: Rows) -> pa.Table:
+        if key := columns.negative:
+            table = table.append_column("negative", as_negatives([r.get(key) for r in rows], path))
+        if key := columns.split:
+            table = table.append_column("split", as_splits([row.get(key) for row in rows]))
+        return table
 
     def from_keys(rows: Rows) -> Chunk:
         paths, texts = ([row.get(key) for row in rows] for key in columns[:2])
-        return Chunk(with_splits(as_table(paths, texts, path), rows), columns)
+        return Chunk(whole(as_table(paths, texts, path), rows), columns)
 
     def from_conversations(rows: Rows) -> Chunk:
         pairs, left_out = conversations.pairs_of(rows, columns.text, options, path)
         table = as_table([pair.picture for pair in pairs], [pair.caption for pair in pairs], path)
         layout = f"conversations in {turns!r}, with the first answer as the caption"
-        return Chunk(with_splits(table, [pair.row for pair in pairs]), columns, layout, left_out)
+        return Chunk(whole(table, [pair.row for pair in pairs]), columns, layout, left_out)
 
     return from_conversations if columns.text == turns else from_keys
 
@@ -140,7 +143,7 @@ def _parse_lines(lines: list[str], path: str, first_line: int) -> Rows:
     return rows
 
 
-def _schema(rows: Rows, first: Chunk) -> pa.Schema:
+def _schema(rows: Rows, columns: Columns) -> pa.Schema:
     """Without one, Arrow would read a caption such as "1984-01-01" as a date."""
     known = {list: pa.list_(pa.string()), int: pa.int64(), float: pa.float64()}
 
@@ -148,9 +151,7 @@ def _schema(rows: Rows, first: Chunk) -> pa.Schema:
         value = next((row[key] for row in rows if row.get(key) is not None), "")
         return known.get(type(value), pa.string())
 
-    image, text, _ = first.columns
-    splits = {key: kind(key) for key in first.table.column_names[2:]}
-    return pa.schema({image: pa.string(), text: kind(text), **splits})
+    return pa.schema({k: kind(k) for k in by_role(columns).values()} | {columns.image: pa.string()})
 
 
 def _parse_regular(block: str, schema: pa.Schema) -> pa.Table | None:
@@ -163,5 +164,5 @@ def _parse_regular(block: str, schema: pa.Schema) -> pa.Table | None:
         )
     except pa.ArrowInvalid:
         return None
-    texts = table[1] if pa.types.is_list(table[1].type) else table[1].cast(pa.string())
-    return table.set_column(1, "text", texts)
+    texts = [one if pa.types.is_list(one.type) else one.cast(pa.string()) for one in table.columns]
+    return pa.table(texts, table.column_names)

@@ -44,6 +44,7 @@ class InMemory(IndexedSource):
         super().__init__(f"{IN_MEMORY}{type(dataset).__name__} of {self.size:,} items>", options)
         self.dataset, features = dataset, _arrow_features(dataset)
         self.columns = self._find_columns(list(features) or self._field_names())
+        self.column_names = self.columns.names
         self.layout = f"a dataset in memory with {self.columns.describe()}"
         if features:
             self.dataset = _undecoded(dataset, self.columns)
@@ -66,9 +67,14 @@ class InMemory(IndexedSource):
                 yield repr(content_id(record.read())).encode()
             except BadImage:
                 yield b"no picture"
-            yield repr(record.texts).encode()
+            yield _signed_texts(record)
         if isinstance(self.dataset, list | tuple):
-            yield from (repr(record.texts).encode() for record in self.records())
+            yield from map(_signed_texts, self.records())
+
+    def has_negatives(self) -> bool:
+        if isinstance(self.dataset, list | tuple):
+            return any(record.negatives for record in self.records())
+        return self.columns.negative in self.column_names or super().has_negatives()
 
     @functools.cached_property
     def suits_workers(self) -> bool:  # type: ignore[override]
@@ -90,11 +96,13 @@ class InMemory(IndexedSource):
             return Record(name, index, BadImage(f"unreadable item ({type(item).__name__})"), ())
         image = items.as_picture(items.field(item, self.columns.image), self.options.image_root)
         name, text = image if isinstance(image, str) else name, items.field(item, self.columns.text)
-        if self.columns.labelled:
-            return self.class_record(name, index, image, items.as_label(text))
-        if (captions := items.as_captions(text)) is None:
+        negatives = items.as_captions(items.field(item, self.columns.negative))
+        captions = () if self.columns.labelled else items.as_captions(text)
+        if captions is None or negatives is None:
             return Record(name, index, image, (), why_no_text="a caption that is no string")
-        return Record(name, index, image, captions)
+        if self.columns.labelled:
+            return self.class_record(name, index, image, items.as_label(text), negatives)
+        return Record(name, index, image, captions, negatives=negatives)
 
     def _probe(self) -> Iterator[Any]:
         return map(self._item, self.sample_rows(PROBE).tolist())
@@ -116,7 +124,11 @@ class InMemory(IndexedSource):
             options = dataclasses.replace(options, image_column="image")
         if "text" in names and not (options.text_column or options.label_column):
             options = dataclasses.replace(options, text_column="text")
-        return find_columns(names, options, self.name)
+        columns = find_columns(names, options, self.name)
+        if _arrow_features(self.dataset):
+            return columns
+        # The items that were read may all lack a hard negative.
+        return columns._replace(negative=columns.negative or options.negative_column)
 
     def _require_a_pair(self) -> None:
         """One error for fields of the wrong type, where each item would be skipped for it."""
@@ -155,6 +167,10 @@ class InMemory(IndexedSource):
         return Labels(set(filter(None, labels(np.arange(self.size)))))
 
 
+def _signed_texts(record: Record) -> bytes:
+    return repr((record.texts, *record.negatives)).encode()
+
+
 def _length(dataset: Any) -> int:
     kind = type(dataset).__name__
     if isinstance(dataset, Mapping) and 0 not in dataset:
@@ -184,7 +200,7 @@ def _arrow_features(dataset: Any) -> Mapping[str, Any]:
 
 def _undecoded(dataset: Any, columns: Columns) -> Any:
     """A view of a Hugging Face dataset that gives only these columns, and pictures as stored."""
-    dataset = dataset.with_format(None).select_columns(list(columns[:2]))
+    dataset = dataset.with_format(None).select_columns(columns.used)
     if getattr(feature := dataset.features[columns.image], "decode", False):
         dataset = dataset.cast_column(columns.image, dataclasses.replace(feature, decode=False))
     return dataset

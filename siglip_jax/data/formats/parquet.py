@@ -13,9 +13,9 @@ import pyarrow.parquet
 
 from siglip_jax.data.classes import Labels
 from siglip_jax.data.config import SourceOptions
+from siglip_jax.data.formats.chunks import Chunk, by_role
 from siglip_jax.data.formats.columns import Columns, find_columns
 from siglip_jax.data.formats.files import IMAGE_SUFFIXES, open_binary
-from siglip_jax.data.formats.tables import as_captions, as_text
 from siglip_jax.data.records import Mark, Record, ShardedSource, clean_captions
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path
@@ -37,6 +37,7 @@ class ParquetShards(ShardedSource):
         self.layout = f"Parquet with pictures in {self.columns.image!r}, " + (
             f"{'labels' if self.columns.labelled else 'captions'} in {self.columns.text!r}"
         )
+        self.column_names = schema.names
         # Hugging Face's {bytes, path} without bytes is a picture that has gone missing.
         self.drops_nulls = not pa.types.is_struct(schema.field(self.columns.image).type)
         if self.drops_nulls and (_lists_downloads(schema) or self._has_nulls()):
@@ -48,19 +49,25 @@ class ParquetShards(ShardedSource):
     def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
         path, row, mark = self.shards[shard], start.position, start
         try:
-            for batch, mark in _marked_batches(path, self.columns[:2], 64, row):
-                images, texts = _field(batch[0], "bytes"), as_captions(batch[1], path)
-                for image, text in zip(images.to_pylist(), texts.to_pylist(), strict=True):
+            for batch, mark in _marked_batches(path, self.columns.used, 64, row):
+                columns = [_field(batch[0], "bytes"), _as_texts(batch[1], path)]
+                columns += [_as_texts(one, path, "negative_column") for one in batch.columns[2:]]
+                for image, text, *more in zip(*(one.to_pylist() for one in columns), strict=True):
                     name, index = f"{path}/{row}", self.record_index(shard, row)
                     row += 1
                     if image is None and self.drops_nulls:
                         continue
                     if self.columns.labelled:
-                        yield self.class_record(name, index, image or b"", text), mark
+                        record = self.class_record(name, index, image or b"", text)
                     else:
-                        yield Record(name, index, image or b"", clean_captions(text)), mark
+                        record = Record(name, index, image or b"", clean_captions(text))
+                    record.negatives = clean_captions(more[0]) if more else ()
+                    yield record, mark
         except DamagedParquet:
             yield self.damage(shard, row), mark
+
+    def has_negatives(self) -> bool:
+        return bool(self.columns.negative)
 
     def _labels(self, kind: pa.DataType) -> Labels:
         if pa.types.is_nested(kind):
@@ -72,7 +79,7 @@ class ParquetShards(ShardedSource):
         for shard in self.shards:
             with contextlib.suppress(DamagedParquet):  # which reading the shard will report
                 for batch in _batches(shard, [self.columns.text], 65536):
-                    values.update(pc.unique(as_captions(batch[0], shard)).to_pylist())
+                    values.update(pc.unique(_as_texts(batch[0], shard)).to_pylist())
         return Labels(values - {None, ""}, are_names=not numbers)
 
     def _has_nulls(self) -> bool:
@@ -99,11 +106,18 @@ def holds_pictures(path: str, options: SourceOptions) -> bool:
     return pa.types.is_struct(kind)
 
 
-def read_parquet(path: str, options: SourceOptions) -> Iterator[tuple[pa.Table, Columns]]:
-    """The path and text columns, in chunks."""
+def read_paths(path: str, options: SourceOptions) -> Iterator[Chunk]:
+    """Of a file that names its pictures."""
     columns, _ = _columns(path, options)
-    for batch in _batches(path, columns[:2], rows=65536):
-        yield as_text(pa.table([_field(batch[0], "path"), batch[1]], columns[:2]), path), columns
+    for batch in _batches(path, list(by_role(columns).values()), rows=65536):
+        paths = _cast(_field(batch[0], "path"), pa.string(), path, "image_column")
+        cells = {"image": paths, "text": _as_texts(batch[1], path)}
+        if columns.negative:
+            cells["negative"] = _as_texts(batch[2], path, "negative_column")
+        if columns.split:
+            with contextlib.suppress(pa.ArrowException):  # Lists, say, are no splits.
+                cells["split"] = batch[columns.split].cast(pa.string())
+        yield Chunk(pa.table(cells), columns)
 
 
 def stored_class_names(path: str, columns: Columns) -> list[str] | None:
@@ -163,6 +177,18 @@ def _reader_bytes(path: str) -> int:
         if not (file.num_row_groups and (group := file.metadata.row_group(0)).num_rows):
             return 1
         return 1 + 3 * group.total_byte_size * min(group.num_rows, PAGE_ROWS) // group.num_rows
+
+
+def _as_texts(column: pa.Array, source: str, option: str = "text_column") -> pa.Array:
+    several = isinstance(column.type, pa.ListType | pa.LargeListType)
+    return _cast(column, pa.list_(pa.string()) if several else pa.string(), source, option)
+
+
+def _cast(column: pa.Array, wanted: pa.DataType, source: str, option: str) -> pa.Array:
+    try:
+        return column.cast(wanted)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise UserError(f"{source}: found {column.type} instead of text: set {option}") from None
 
 
 def _field(column: pa.Array, name: str) -> pa.Array:

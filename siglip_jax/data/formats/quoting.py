@@ -74,14 +74,14 @@ class _Grammar:
 
     def __init__(self, layout: Layout):
         self.layout, d = layout, re.escape(layout.delimiter)
-        inside = f"[^{d}\\n]"
+        inside, image = f"[^{d}\\n]", layout.positions.image
         if layout.suffixed:
             picture = f'[^{d}\\n"]*{PICTURE_ENDING}'
         elif layout.delimiter == "\t":
             picture = f'[^{d}\\n"]++'
         else:
             picture = f' *+[^{d}\\s"\\d/]*+[\\d/][^{d}\\s"]*+'
-        before, after = ("\\n", d) if layout.image == 0 else (d, f"[{d}\\n]")
+        before, after = ("\\n", d) if image == 0 else (d, f"[{d}\\n]")
         pictureless = f'"(?:[^"{before}]++|""|{before}(?!{picture} *+{after}))*+"'
         end = f" *+(?!{inside})"
         # Two forms of a cell on one line, since the first is much quicker but needs a short one.
@@ -94,7 +94,7 @@ class _Grammar:
         self.closed = re.compile(f'{OPENED}"{end}')
         cells = f"(?:{inside}*+{d})"
         self.whole_row = re.compile(
-            f"\\n(?={cells}{{{layout.width - 1}}}){cells}{{{layout.image}}}{picture}{end}"
+            f"\\n(?={cells}{{{layout.width - 1}}}){cells}{{{image}}}{picture}{end}"
         )
 
     def unsound_rest(self, block: str) -> str:
@@ -108,7 +108,7 @@ class _Grammar:
                 return text[end:]
             column = self._column_after(text[start:end], column)
             lines = text[end : text.find("\n", cell.end()) + 1 or None]
-            if column in (self.layout.image, self.layout.text) or self.whole_row.search(lines):
+            if column in self.layout.positions[:2] or self.whole_row.search(lines):
                 return text[end:]
             start = cell.end()
 
@@ -132,7 +132,7 @@ class _Grammar:
 def _signs(layout: Layout) -> dict[str, str]:
     """A program that quotes does so for every caption, or for just those that need it."""
     d, spaces = re.escape(layout.delimiter), " *" if layout.spaced else ""
-    image, text = ("^" + f"[^{d}\\n]*{d}" * n + spaces for n in (layout.image, layout.text))
+    image, text = ("^" + f"[^{d}\\n]*{d}" * n + spaces for n in layout.positions[:2])
     return {
         "escape": f'(^|{d}){spaces}"[^"{d}\\n]*(""|{d}|\\n)',
         "quoted path": f'{image}"',

@@ -9,21 +9,19 @@ import xxhash
 
 from siglip_jax.workers.files import SharedFile
 
-SEPARATOR = b"\xff"  # never occurs in UTF-8
+SEPARATOR, BEFORE_NEGATIVES = b"\xff", b"\xfe"  # Neither occurs in UTF-8.
 PIECE = 65536  # rows that are copied at a time
 
 
 class RowFile:
     """Keeps the rows in a nameless temporary file, which the system caches as it sees fit.
 
-    Each batch has a column of paths, and one of strings or of lists of strings.
+    Each batch has a column of paths, one of texts and perhaps one of hard negatives. A cell of the
+    last two is a string or a list of strings.
     """
 
     def __init__(self, batches: Iterable[pa.RecordBatch]):
-        self._write(
-            pc.binary_join_element_wise(*map(_as_bytes, batch.columns), b"", SEPARATOR)
-            for batch in filter(len, batches)
-        )
+        self._write(map(_joined, filter(len, batches)))
 
     def keep(self, wanted: np.ndarray) -> None:
         """Leaves it as if it had been given only the rows for which `wanted` is true."""
@@ -54,11 +52,21 @@ class RowFile:
     def __len__(self) -> int:
         return len(self.starts) - 1
 
-    def __getitem__(self, index: int) -> list[str]:
-        """The path, then the texts."""
+    def __getitem__(self, index: int) -> tuple[list[str], list[str]]:
+        """The path followed by the texts, and the hard negatives."""
         start, end = self.starts[index : index + 2].tolist()
-        row = self.file.read(start, end - start)
-        return [cell.decode(errors="replace") for cell in row.split(SEPARATOR)[:-1]]
+        row, _, negatives = self.file.read(start, end - start).partition(BEFORE_NEGATIVES)
+        return _cells(row), _cells(negatives) if negatives else []
+
+
+def _cells(row: bytes) -> list[str]:
+    return [cell.decode(errors="replace") for cell in row.split(SEPARATOR)[:-1]]
+
+
+def _joined(batch: pa.RecordBatch) -> pa.Array:
+    path, texts, *negatives = map(_as_bytes, batch.columns)
+    cells = [path, texts, BEFORE_NEGATIVES, *negatives] if negatives else [path, texts]
+    return pc.binary_join_element_wise(*cells, b"", SEPARATOR)
 
 
 def _as_bytes(column: pa.Array) -> pa.Array:

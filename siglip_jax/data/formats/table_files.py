@@ -1,7 +1,6 @@
 """Open one or several tables of one format as one source."""
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,10 +12,9 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import json_tables, parquet
 from siglip_jax.data.formats.annotations import open_annotations
 from siglip_jax.data.formats.chunks import Chunk
-from siglip_jax.data.formats.columns import Columns, split_key
 from siglip_jax.data.formats.conversations import OTHER_QUESTION
 from siglip_jax.data.formats.delimited import read_delimited
-from siglip_jax.data.formats.files import common_folder, open_binary, suffix
+from siglip_jax.data.formats.files import common_folder, suffix
 from siglip_jax.data.formats.label_spellings import describe_respellings, respellings
 from siglip_jax.data.formats.picture_folders import find_picture_folder, whereabouts
 from siglip_jax.data.formats.table_splits import select_split
@@ -48,7 +46,7 @@ def _read(path: str, options: SourceOptions) -> Iterator[Chunk]:
     """At least one chunk."""
     match suffix(path):
         case "parquet":
-            yield from _read_parquet(path, options)
+            yield from parquet.read_paths(path, options)
         case "jsonl" | "ndjson":
             yield from json_tables.read_json_lines(path, options)
         case "json":
@@ -58,30 +56,6 @@ def _read(path: str, options: SourceOptions) -> Iterator[Chunk]:
             yield json_tables.read_rows(content, path, options)
         case _:
             yield from read_delimited(path, options)
-
-
-def _read_parquet(path: str, options: SourceOptions) -> Iterator[Chunk]:
-    splits, start = None, 0
-    for table, columns in parquet.read_parquet(path, options):
-        splits = splits if start else _parquet_splits(path, columns)
-        cells = [] if splits is None else [splits.slice(start, len(table))]
-        yield Chunk(_as_table([*table.columns, *cells]), columns)
-        start += len(table)
-
-
-def _parquet_splits(path: str, columns: Columns) -> pa.ChunkedArray | None:
-    with open_binary(path) as file:
-        reader = pyarrow.parquet.ParquetFile(file)
-        if (key := split_key(reader.schema_arrow.names, columns)) is None:
-            return None
-        column = reader.read([key], use_threads=False)[0]
-    with contextlib.suppress(pa.ArrowException):  # Lists, say, are no splits.
-        return column.cast(pa.string())
-    return None
-
-
-def _as_table(columns: Sequence[pa.ChunkedArray]) -> pa.Table:
-    return pa.table(columns, ["image", "text", "split"][: len(columns)])
 
 
 def _join(
@@ -102,7 +76,7 @@ def _join(
                 folder = folder or find_picture_folder(path, chunk.table[0], options)
                 below = "" if options.image_root else _relative(folder, root)
                 left_out.update(chunk.left_out)
-                yield _as_table([_under(below, chunk.table[0]), *chunk.table.columns[1:]])
+                yield chunk.table.set_column(0, "image", _under(below, chunk.table[0]))
 
     spellings = {}
     if first.columns.labelled:
@@ -116,6 +90,7 @@ def _join(
         source: Table = labelled
     else:
         source = Table(name, options, tables(), root)
+    source.column_names = first.columns.names
     source.layout = first.layout or f"a table with {first.columns.describe()}"
     source.layout += whereabouts(found, paths[0]) + describe_respellings(spellings)
     if left_out:

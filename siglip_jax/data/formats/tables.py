@@ -18,7 +18,10 @@ from siglip_jax.storage import absolute, is_remote
 
 
 class Table(IndexedSource):
-    """A chunk has paths, relative to `root`; captions, or lists of them; and perhaps splits."""
+    """A chunk has the columns `image` and `text`, and may have `negative` and `split`.
+
+    The paths in `image` are relative to `root`. Captions and hard negatives may come in lists.
+    """
 
     text_sample = sys.maxsize
 
@@ -26,6 +29,7 @@ class Table(IndexedSource):
         super().__init__(name, options)
         self.root = absolute(options.image_root) if options.image_root else root
         self.split_cells: list[pa.Array] = []  # for each row; null if its chunk has none
+        self._has_negatives = False
         self.rows = RowFile(self._batches(chunks))
         self.size = len(self.rows)
 
@@ -38,7 +42,10 @@ class Table(IndexedSource):
         return [self._record(index) for index in indices]
 
     def has_text(self, index: int) -> bool:
-        return bool(clean_captions(self.rows[index][1:]))
+        return bool(clean_captions(self.rows[index][0][1:]))
+
+    def has_negatives(self) -> bool:
+        return self._has_negatives
 
     def paths(self) -> Iterator[str]:
         return (Table._record(self, index).name for index in range(self.size))
@@ -48,17 +55,21 @@ class Table(IndexedSource):
 
     def _batches(self, chunks: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
         for batch in (_without_blank_rows(b) for chunk in chunks for b in chunk.to_batches()):
-            splits = batch[2] if batch.num_columns > 2 else pa.nulls(len(batch))
-            self.split_cells.append(splits)
-            yield batch.select([0, 1])
+            names = batch.schema.names
+            self.split_cells.append(batch["split"] if "split" in names else pa.nulls(len(batch)))
+            has_negatives = "negative" in names and batch["negative"].null_count < len(batch)
+            self._has_negatives |= has_negatives
+            yield batch.select([name for name in names if name != "split"])
 
     def _record(self, index: int) -> Record:
-        path, *texts = self.rows[index]
+        (path, *texts), negatives = self.rows[index]
         path, captions = path.strip().replace("\\", "/"), clean_captions(texts)
         if not path:
             name = f"{self.name}, pair {index + 1}"
             return Record(name, index, BadImage("no image path"), captions)
         path = path if is_remote(path) else os.path.join(self.root, path.removeprefix("./"))
+        if negatives:
+            return Record(path, index, path, captions, negatives=clean_captions(negatives))
         return Record(path, index, path, captions)
 
 
@@ -125,28 +136,8 @@ class LabelledTable(Table):
             yield batch
 
     def _record(self, index: int) -> Record:
-        row = super()._record(index)
-        return self.class_record(
-            row.name, index, row.image, self._values[self._value_of_row[index]]
-        )
-
-
-def as_text(table: pa.Table, source: str) -> pa.Table:
-    """Typed columns (from Parquet or JSON) as the strings that `Table` takes."""
-    paths = _cast(table[0], pa.string(), source, "image_column")
-    return pa.table([paths, as_captions(table[1], source)], ["image", "text"])
-
-
-def as_captions(column: pa.Array | pa.ChunkedArray, source: str) -> pa.Array | pa.ChunkedArray:
-    several = isinstance(column.type, pa.ListType | pa.LargeListType)
-    return _cast(column, pa.list_(pa.string()) if several else pa.string(), source, "text_column")
-
-
-def _cast(column: pa.Array, wanted: pa.DataType, source: str, option: str) -> pa.Array:
-    try:
-        return column.cast(wanted)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        raise UserError(f"{source}: found {column.type} instead of text: set {option}") from None
+        row, value = super()._record(index), self._values[self._value_of_row[index]]
+        return self.class_record(row.name, index, row.image, value, row.negatives)
 
 
 def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

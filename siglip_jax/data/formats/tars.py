@@ -50,7 +50,9 @@ class TarShards(ShardedSource):
         try:
             for key, sample, offset in self._samples(path, self._limit, start.offset):
                 mark = mark if offset == mark.offset else Mark(count, offset)
-                yield self._record(f"{path}/{key}", self.record_index(shard, count), sample), mark
+                record = self._record(f"{path}/{key}", self.record_index(shard, count), sample)
+                record.negatives = captions.json_negatives(sample.get("json") or b"", self.options)
+                yield record, mark
                 count += 1
         except DamagedTar:
             yield self.damage(shard, count), mark

@@ -102,6 +102,7 @@ class Examples:
         }
         self.columns = find_columns(list(keys), source.options, source.name)
         self.image, self.text = keys[self.columns.image], keys[self.columns.text]
+        self.negative, source.column_names = keys.get(self.columns.negative or ""), list(keys)
         if self.columns.labelled:
             names = getattr(leaves[self.text], "names", None) or ()
             if names == list(map(str, range(len(names)))):  # which TFDS makes up from a count
@@ -123,12 +124,10 @@ class Examples:
         except DecodeError:
             return Record(name, index, BadImage("damaged record"), ())
         image, text = next(iter(features[self.image].bytes_list.value), b""), features[self.text]
+        negatives = _texts(name, features[self.negative]) if self.negative else ()
         if self.columns.labelled:
-            return self.source.class_record(name, index, image, _label(text))
-        with files.decoding(name, "utf-8"):
-            return Record(
-                name, index, image, clean_captions(map(bytes.decode, text.bytes_list.value))
-            )
+            return self.source.class_record(name, index, image, _label(text), negatives)
+        return Record(name, index, image, _texts(name, text), negatives=negatives)
 
 
 class ArrayRecords(IndexedSource):
@@ -167,6 +166,11 @@ class TFRecords(ShardedSource):
             count += 1
         if count < part.take:
             yield self.damage(shard, count), mark
+
+
+def _texts(name: str, feature: Any) -> tuple[str, ...]:
+    with files.decoding(name, "utf-8"):
+        return clean_captions(map(bytes.decode, feature.bytes_list.value))
 
 
 def _label(feature: Any) -> str | None:

@@ -70,12 +70,13 @@ class PieceReader:
 
 
 def _bytes_in(record: Record) -> int:
+    """Without its hard negatives, so that reading those changes no window."""
     picture = len(record.image) if isinstance(record.image, bytes) else 0
     return RECORD_BYTES + picture + sum(map(len, record.texts))
 
 
 def _stored(r: Record) -> bytes:
-    return pickle.dumps((r.name, r.index, r.image, r.texts, r.label, r.why_no_text))
+    return pickle.dumps((r.name, r.index, r.image, r.texts, r.label, r.why_no_text, r.negatives))
 
 
 def stored_record(window: SharedFile, offset: int, length: int) -> Record:
