@@ -37,7 +37,4 @@ def add_source_options(parser: argparse.ArgumentParser, *, negatives: bool = Fal
 
 def source_options(args: argparse.Namespace) -> SourceOptions:
     values = {one.name: getattr(args, one.name, None) for one in dataclasses.fields(SourceOptions)}
-    given = {name: value for name, value in values.items() if value is not None}
-    for name in given.keys() & {"templates", "class_names"}:
-        given[name] = tuple(given[name])
-    return SourceOptions(**given)
+    return SourceOptions(**{name: value for name, value in values.items() if value is not None})

@@ -7,6 +7,8 @@ from typing import Literal
 
 from siglip_jax.errors import UserError, require
 
+LISTS = ("templates", "class_names")  # options for which one string means a list of one
+
 
 @dataclasses.dataclass(frozen=True)
 class SourceOptions:
@@ -21,6 +23,9 @@ class SourceOptions:
     tfds_dir: str | None = None  # by default $TFDS_DATA_DIR, or ~/tensorflow_datasets
 
     def __post_init__(self) -> None:
+        for key in LISTS:
+            if (value := getattr(self, key)) is not None:
+                object.__setattr__(self, key, (value,) if isinstance(value, str) else tuple(value))
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:

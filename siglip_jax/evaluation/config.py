@@ -5,7 +5,7 @@ import re
 
 import draccus
 
-from siglip_jax.data.config import SourceOptions
+from siglip_jax.data.config import LISTS, SourceOptions
 from siglip_jax.data.formats.split_names import role
 from siglip_jax.data.records import Source
 from siglip_jax.data.sources import announced, open_quietly, open_source
@@ -49,9 +49,11 @@ def read_eval_config(name: str) -> EvalConfig:
         values = parse_yaml(path.read_bytes(), name, typed=False)  # a class may be called "no"
         if not isinstance(values, dict):
             raise UserError(f"{name} must hold `key: value` lines")
-        for key in ("templates", "class_names"):  # draccus would split a text into its letters
-            if not isinstance(values.get(key, []), list):
-                raise UserError(f"{name}: {key} must be a list")
+        for key in values.keys() & LISTS:
+            if values[key] and isinstance(values[key], str):  # which draccus would spell out
+                values[key] = [values[key]]
+            if not isinstance(values[key], list):
+                raise UserError(f"{name}: {key} must be a text, or a list of texts")
         return draccus.decode(EvalConfig, values)
     except draccus.utils.DraccusException as error:
         raise UserError(f"{name}: {' '.join(str(error.__cause__ or error).split())}") from None

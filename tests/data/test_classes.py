@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.sources import fingerprint
 from siglip_jax.errors import UserError
+from siglip_jax.evaluation.config import read_eval_config
 from tests.data.corpus import opened, picture, texts_of, write_files, write_parquet, write_tar
 
 NAMES = tuple("abcdefghijkl")
@@ -149,3 +151,12 @@ def test_the_fingerprint_follows_which_name_a_number_has(tmp_path):
 def test_class_names_leave_captioned_tars_alone(tmp_path):
     write_tar(tmp_path / "0.tar", [("a.png", picture(0)), ("a.txt", b"a kite")])
     assert texts_of(opened(tmp_path, class_names=("a", "b"))) == ["a kite"]
+
+
+def test_one_string_means_a_list_of_one(tmp_path):
+    (tmp_path / "eval.yaml").write_text("templates: a photo of {}\nclass_names: cat")
+    for options in (
+        SourceOptions(templates="a photo of {}", class_names="cat"),
+        read_eval_config(str(tmp_path / "eval.yaml")),
+    ):
+        assert (options.templates, options.class_names) == (("a photo of {}",), ("cat",))
