@@ -11,6 +11,7 @@ from siglip_jax.checkpoints.location import locate
 from siglip_jax.checkpoints.naming import import_model
 from siglip_jax.checkpoints.open_clip import open_open_clip
 from siglip_jax.checkpoints.other_models import find_config
+from siglip_jax.checkpoints.saved import is_saved, read_saved, read_saved_spec
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path, PathLike
@@ -19,6 +20,8 @@ from siglip_jax.storage import Path, PathLike
 def read_model(name: PathLike) -> tuple[ModelSpec, dict[str, Any]]:
     """The spec and float32 NumPy weights of a run, a Hugging Face name, a folder or an .npz."""
     refuse_export(name)
+    if is_saved(name):
+        return read_saved(name)
     if _is_run(name):
         from siglip_jax.checkpoints.runs import read_run  # Orbax is slow to import
 
@@ -29,6 +32,8 @@ def read_model(name: PathLike) -> tuple[ModelSpec, dict[str, Any]]:
 
 def read_spec(name: PathLike) -> ModelSpec:
     """As `read_model`, without reading or downloading the weights. Exports have one too."""
+    if is_saved(name):
+        return read_saved_spec(name)
     return ModelSpec.load(name) if _is_run(name) else _open_foreign(name).spec
 
 
@@ -50,6 +55,11 @@ def _open_foreign(name: PathLike) -> ForeignCheckpoint:
         return open_big_vision(path)
     if path.exists() and not path.is_dir():
         raise UserError(f"{name} is a file; give the model's folder, or an .npz of big_vision's")
+    if (path / "run.json").exists():
+        raise UserError(
+            f"{name} is a run of your own NNX module, which only your code can build: call `fit` "
+            "again with the module and this folder, and it gets the trained weights back"
+        )
     location = locate(name)
     config_file = find_config(location)
     if config_file.name == "model.json":

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
+import tokenizers
+
 from siglip_jax.checkpoints.files import (
     check_version,
     parsing,
@@ -62,9 +64,18 @@ class ModelSpec:
         path = Path(folder) / "model.json"
         stored = read_json(path)
         with parsing(path):
-            check_version(path, stored, FORMAT_VERSION)
+            check_version(path, stored, FORMAT_VERSION)  # before a newer one's files are missed
+        return cls.from_description(
+            stored, read_tokenizer_json(path.parent / "tokenizer.json"), path
+        )
+
+    @classmethod
+    def from_description(
+        cls, stored: dict[str, Any], backend: tokenizers.Tokenizer, path: Path
+    ) -> Self:
+        """The inverse of `describe`. Errors name `path`."""
+        with parsing(path):
             image, text = stored["config"]["image"], stored["config"]["text"]
-            backend = read_tokenizer_json(path.parent / "tokenizer.json")
             return cls(
                 ModelConfig(
                     IMAGE_KINDS[image.pop("kind")](**image), TEXT_KINDS[text.pop("kind")](**text)

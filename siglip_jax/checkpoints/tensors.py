@@ -4,7 +4,7 @@ import functools
 import json
 import zipfile
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,7 @@ from siglip_jax.storage import Path
 from siglip_jax.storage.reading import mapped
 
 FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+LONGEST_HEADER = 100_000_000  # bytes, as the format has it
 
 
 class Tensor(NamedTuple):
@@ -38,7 +39,7 @@ def find_safetensors(
             f'safetensors.torch.save_file(torch.load(FILE), "{stem}.safetensors")'
         )
     if path.suffix == ".safetensors":
-        return _open_safetensors(path, wanted)
+        return open_safetensors(path, wanted)
     with parsing(path):
         shard_of = read_json(path)["weight_map"]
         shards = sorted({shard for name, shard in shard_of.items() if wanted(name)})
@@ -46,17 +47,23 @@ def find_safetensors(
     for name in shards:
         if (shard := location.find(name)) is None:
             raise UserError(f"{location} lacks {name}, one of its {len(shards)} shards")
-        tensors |= _open_safetensors(shard, wanted)
+        tensors |= open_safetensors(shard, wanted)
     return tensors
 
 
-def _open_safetensors(path: Path, wanted: Callable[[str], object]) -> Tensors:
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's table of contents, and where its data starts."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return json.loads(file.read(min(size, LONGEST_HEADER))), 8 + size
+
+
+def open_safetensors(path: Path, wanted: Callable[[str], object] = bool) -> Tensors:
     """Views of the mapped file. The library's NumPy reader would copy each tensor once more."""
     with parsing(path):
-        raw = mapped(path)
-        data_start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+        raw, (header, data_start) = mapped(path), read_header(path)
         tensors = {}
-        for name, entry in json.loads(raw[8:data_start].tobytes()).items():
+        for name, entry in header.items():
             # Counters that transformers stores among the weights.
             is_counter = name.endswith((".position_ids", ".num_batches_tracked"))
             if name == "__metadata__" or is_counter or not wanted(name):

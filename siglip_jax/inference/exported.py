@@ -25,8 +25,11 @@ class ExportedModel(Model):
         self._runtime = self._start(self._files, threads)
 
     @property
-    def module(self) -> NoReturn:
-        raise UserError("an export has no Flax module; load the model that it was made from")
+    def _flax(self) -> NoReturn:  # type: ignore[override]
+        raise UserError(
+            "an export has no Flax module, and gives only embeddings and logits; "
+            "load the model that it was made from"
+        )
 
     @property
     def scale(self) -> float:

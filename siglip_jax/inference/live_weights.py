@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from siglip_jax.errors import UserError
 from siglip_jax.models.config import Compute
 from siglip_jax.models.siglip import SigLIP
 from siglip_jax.models.weights import build
@@ -46,18 +47,38 @@ class LiveWeights:
         self._last = key, seen, digest.hexdigest()
         return self._last[2]
 
+    def stored(self) -> dict[str, np.ndarray]:
+        """Float32 copies, by the stored names and with the layers stacked."""
+        arrays = _arrays(self._module)
+        weights = {name: np.empty(given.shape, np.float32) for name, given in self._given.items()}
+        for (name, layer), array in self._current(arrays):
+            target = weights[name][... if layer is None else layer]
+            if array is None or array.shape != target.shape:
+                raise _altered(f"its {name} has been removed or reshaped")
+            target[...] = array
+        if arrays:
+            raise _altered(f"{min(arrays).removesuffix('.value')} has been added to it")
+        return weights
+
     def _in_order(self, arrays: dict[str, Any]) -> Iterator[Any]:
-        for (name, layer), path in self._paths():
-            given = self._given[name] if layer is None else self._given[name][layer]
-            if path is None:  # a weight that the module has no use for
-                yield given
-            elif path in arrays:
-                now = np.asarray(arrays.pop(path))
-                loaded = given.astype(self._dtypes[path], copy=False)
-                yield given if np.array_equal(_bytes(now), _bytes(loaded)) else now
+        yield from (array for _, array in self._current(arrays) if array is not None)
         for path, array in arrays.items():  # which the user has added
             yield np.frombuffer(path.encode(), np.uint8)
             yield array
+
+    def _current(self, arrays: dict[str, Any]) -> Iterator[tuple[_Place, np.ndarray | None]]:
+        """Each stored weight as it is now, or None if it has gone. Takes it out of `arrays`."""
+        for place, path in self._paths():
+            given = self._given[place.name][... if place.layer is None else place.layer]
+            if path is None:  # a weight that the module has no use for
+                yield place, given
+            elif path not in arrays:
+                yield place, None
+            else:
+                now = np.asarray(arrays.pop(path))
+                loaded = given.astype(self._dtypes[path], copy=False)
+                is_same = now.shape == given.shape and np.array_equal(_bytes(now), _bytes(loaded))
+                yield place, given if is_same else now
 
     def _paths(self) -> list[tuple[_Place, str | None]]:
         """Found by building the module around numbers, each of which stands for one place."""
@@ -72,6 +93,13 @@ class LiveWeights:
         numbered = _arrays(build(self._config, numbers, self._compute))
         paths = {int(number): path for path, number in numbered.items()}
         return [(place, paths.get(number)) for number, place in enumerate(places)]
+
+
+def _altered(how: str) -> UserError:
+    return UserError(
+        f"model.module no longer has the layers that model.spec describes: {how}. Train it as a "
+        "module of your own, with fit(model.module, ...), and keep its weights with nnx.state"
+    )
 
 
 def _arrays(module: SigLIP) -> dict[str, Any]:

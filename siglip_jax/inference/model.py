@@ -13,6 +13,7 @@ from siglip_jax.data.images import Array, ImageInput, as_numpy, load_pixels
 from siglip_jax.data.pictures.levels import CHANNELS
 from siglip_jax.errors import UserError
 from siglip_jax.inference.runtime import Runtime
+from siglip_jax.storage import PathLike
 
 if TYPE_CHECKING:
     import jax
@@ -47,6 +48,21 @@ class Model:
     def module(self) -> "SigLIP":
         """The Flax NNX model. If it is changed in place, all else here follows it."""
         return self._flax.module
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """A float32 copy of `module`'s weights, by their stored names, with the layers stacked."""
+        return self._flax.weights.stored()
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Put `weights`, named and shaped as `self.weights`, into `module`."""
+        self._flax.set_weights(weights)
+
+    def save(self, folder: PathLike) -> None:
+        """Write a folder that `load` and every command open. It replaces only a saved model."""
+        from siglip_jax.checkpoints.saved import save_model
+
+        save_model(folder, self.spec, self.weights)
 
     @property
     def scale(self) -> float:
