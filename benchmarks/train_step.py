@@ -24,13 +24,12 @@ def our_steps(args):
     import numpy as np
 
     from siglip_jax.models.presets import PRESETS
-    from siglip_jax.sharding import training_mesh
-    from siglip_jax.train.feed.batch import abstract_batch
     from siglip_jax.train.config.schema import ComputeConfig, OptimizerConfig, TrainConfig
-    from siglip_jax.train.plan import Plan
+    from siglip_jax.train.feed.batch import abstract_batch
+    from siglip_jax.train.sizing.dry_run import plan_for
+    from siglip_jax.train.sizing.throughput import peak_flops
     from siglip_jax.train.state import create_state, place
     from siglip_jax.train.step import jit_step
-    from siglip_jax.train.sizing.throughput import peak_flops, step_flops
 
     on_cpu = jax.default_backend() == "cpu"
     config = TrainConfig(
@@ -39,8 +38,11 @@ def our_steps(args):
         optimizer=OptimizerConfig("adamw"),
         compute=ComputeConfig(remat=args.remat, unroll=args.unroll),
     )
-    plan, rng = Plan(config, PRESETS[args.preset], training_mesh()), np.random.default_rng(0)
-    batch = jax.tree.map(lambda x: place(rng.integers(1, 256, x.shape), x), abstract_batch(plan))
+    plan, rng = plan_for(config, PRESETS[args.preset], None), np.random.default_rng(0)
+    batch = jax.tree.map(
+        lambda x: place(rng.integers(1, 256, x.shape), x),
+        abstract_batch(plan, PRESETS[args.preset]),
+    )
     state, step = create_state(plan, {}), jit_step(plan)
 
     def run(steps):
@@ -48,7 +50,7 @@ def our_steps(args):
         for _ in range(steps):
             state, _ = step(state, batch)
         jax.block_until_ready(state)
-        floor = step_flops(plan, batch) / peak_flops_once()
+        floor = plan.network.step_flops(plan, batch) / peak_flops_once()
         return {"on_cpu": on_cpu, "batch_size": config.batch_size, "floor": floor}
 
     peak_flops_once = functools.cache(functools.partial(peak_flops, plan))

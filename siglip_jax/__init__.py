@@ -1,17 +1,18 @@
 """Image-text contrastive learning in JAX."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from siglip_jax.inference import Model, load
+    from siglip_jax.train.fit import fit
 
-__all__ = ["Model", "load"]
+__all__ = ["Model", "fit", "load"]
+_MODULES = {"Model": "inference", "fit": "train.fit", "load": "inference"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `import siglip_jax.losses` does not load Flax and the input libraries.
-    if name in __all__:
-        from siglip_jax import inference
-
-        return getattr(inference, name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -65,6 +65,17 @@ def own_rows(array: jax.Array) -> np.ndarray:
     return np.concatenate([shard.data for shard in shards])
 
 
+def on_host(tree: T) -> T:
+    """Whole NumPy arrays. Every host must call it for arrays that span the hosts."""
+
+    def whole(array: Any) -> np.ndarray:
+        if getattr(array, "is_fully_addressable", True):
+            return np.asarray(array)
+        return multihost_utils.process_allgather(array, tiled=True)
+
+    return jax.tree.map(whole, tree)
+
+
 def gather_arrays(rows: np.ndarray) -> list[np.ndarray]:
     """Every host's `rows`, in host order. Their number may differ between hosts, and be zero."""
     if jax.process_count() == 1:

@@ -14,7 +14,7 @@ MARKER = FileKind("the mark of an ablation's folder", ['"format_version"'])
 
 
 def ablate(ablation: Ablation, workdir: PathLike, job: int = 0, jobs: int = 1) -> list[Result]:
-    """Runs this job's share of the trials, then reports on all that any job has finished."""
+    """Runs this job's part of the trials, then reports on all that any job has finished."""
     workdir = Path(workdir)
     _claim(workdir)
     run_trials(ablation.trials[job::jobs], workdir)

@@ -12,6 +12,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.shipped import ABLATIONS
 from siglip_jax.storage import Path
 from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.config.values import as_list
 from siglip_jax.train.config_file import Settings, find_config, flatten, load_config, read_yaml
 from siglip_jax.train.folder.inputs import Inputs, model_names
 
@@ -71,6 +72,7 @@ def load_ablation(name: str, overrides: Mapping[str, Any] | None = None) -> Abla
         settings = {**flatten(file.settings), **changes, **overrides, "seed": seed}
         try:
             config = load_config(base, settings)
+            config.loss.terms(config.objective)  # which imports any that are the user's
         except UserError as error:
             raise UserError(f"variant {variant!r}: {error}") from None
         trials.append(Trial(variant, config, data))
@@ -85,6 +87,10 @@ def _read(path: Path) -> _File:
     document = read_yaml(path)
     if parent := document.pop("extends", None):  # Its keys are replaced whole.
         document = read_yaml(find_config(parent, beside=path, shipped=ABLATIONS)) | document
+    if "seeds" in document:
+        document["seeds"] = as_list(document["seeds"])
+    if isinstance(grid := document.get("grid"), dict):
+        document["grid"] = {key: as_list(values) or [None] for key, values in grid.items()}
     try:
         return draccus.decode(_File, document)
     except draccus.utils.DraccusException as error:

@@ -11,7 +11,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import caution, flattened
 from siglip_jax.storage import Path
 from siglip_jax.train.folder.folder import RunFolder
-from siglip_jax.train.hooks.metrics_file import Row, scored_rows
+from siglip_jax.train.hooks.hook import Row
 
 EARLY_STEPS = 100
 
@@ -36,8 +36,8 @@ def is_finished(trial: Trial, workdir: Path) -> bool:
         return False
     try:
         config = folder.as_begun(trial.config)
-        launch = folder.launch(config, trial.data.inputs(config))
-        return folder.is_finished(launch.config, launch.step) and not launch.outdated
+        found = folder.assess(config, trial.data.inputs(config))
+        return folder.is_finished(found.config, found.step) and not found.outdated
     except (UserError, OSError):
         return False  # Launching it will say why.
 
@@ -81,7 +81,7 @@ def _read_result(trial: Trial, workdir: Path) -> Result:
         status = f"failed: {failure.read_text()}" if failure.exists() else "pending"
         return Result(trial.variant, trial.config.seed, status, {}, [])
     folder = RunFolder(trial.folder(workdir))
-    rows, scores = scored_rows(folder), read_json(folder.scores)
+    rows, scores = folder.scored_rows(), read_json(folder.scores)
     rates = {name: rate for name, rate in flattened(scores).items() if isinstance(rate, float)}
     rates |= {"held_out": 0.0} if scores.get("held_out") is False else {}
     figures = {name: value for name, value in _training_figures(rows).items() if value is not None}

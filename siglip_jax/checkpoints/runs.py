@@ -68,6 +68,11 @@ def set_aside_damaged(folder: PathLike) -> None:
         )
 
 
+def model_weights(trained: Arrays) -> Arrays:
+    """Without the objective's own arrays, and with any adapters merged."""
+    return merge_adapters({k: v for k, v in trained.items() if not k.startswith("objective/")})
+
+
 def read_run(folder: PathLike) -> tuple[ModelSpec, Arrays]:
     """The latest model of a run, as NumPy arrays."""
     spec = ModelSpec.load(folder)
@@ -81,4 +86,4 @@ def read_run(folder: PathLike) -> tuple[ModelSpec, Arrays]:
             f"{error}: copy it again, or repeat the run's `siglip train` command, "
             "which resumes from the checkpoint before"
         ) from error
-    return spec, jax.device_get(merge_adapters(weights))
+    return spec, jax.device_get(model_weights(weights))

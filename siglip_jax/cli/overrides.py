@@ -9,7 +9,7 @@ def parse_with_overrides(
     parser: argparse.ArgumentParser, argv: list[str], own_options: tuple[str, ...]
 ) -> tuple[argparse.Namespace, dict[str, str]]:
     """The command's own arguments, and every other `--key value` or `--key=value`."""
-    parser.usage = "%(prog)s CONFIG --workdir DIR [--any.config.key VALUE ...]"
+    parser.usage = "%(prog)s CONFIG [--workdir DIR] [--any.config.key VALUE ...]"
     parser.epilog = "Any config key can be set too, as in --optimizer.learning_rate 3e-4."
     own, overrides = [], {}
     words = iter(argv)

@@ -1,21 +1,25 @@
-"""`siglip train CONFIG --workdir DIR [--any.config.key VALUE ...]`."""
+"""`siglip train CONFIG [--workdir DIR] [--any.config.key VALUE ...]`."""
 
 import argparse
+import logging
 import os
+import pathlib
 from typing import Any
 
 from siglip_jax.cli.dry_run import print_dry_run
 from siglip_jax.cli.failure import report_failure
 from siglip_jax.cli.feedback import printable
 from siglip_jax.cli.overrides import parse_with_overrides
-from siglip_jax.errors import UserError, require
+from siglip_jax.errors import require
 from siglip_jax.shipped import CONFIGS, names_in
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     shipped = ", ".join(names_in(CONFIGS))
     parser.add_argument("config", metavar="CONFIG", help=f"a YAML file, or one of: {shipped}")
-    parser.add_argument("--workdir", metavar="DIR", help="the run folder; a run in it is resumed")
+    parser.add_argument(
+        "--workdir", metavar="DIR", help="by default runs/CONFIG; a run in it is resumed"
+    )
     parser.add_argument("--dry_run", action="store_true", help="print what the run would need")
     parser.add_argument("--target", metavar="CHIP:COUNT", help="for --dry_run, such as h100:64")
     parser.add_argument("--print_config", action="store_true", help="print every key and value")
@@ -36,7 +40,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         print_dry_run(config, args.target)
         return
     if not (args.workdir or args.dry_run):
-        raise UserError("give the run a folder with --workdir DIR")
+        from siglip_jax.train.folder.naming import default_workdir
+
+        require(not config.cluster.has_several_hosts, "give the hosts a folder with --workdir DIR")
+        args.workdir = default_workdir(config, pathlib.PurePath(args.config).stem)
+        logging.getLogger(__name__).info("The run folder is %s", args.workdir)
 
     import jax
 

@@ -88,7 +88,9 @@ class Ready(Source):
         require(len(lengths) == 1, f"a batch of {self.name} has {sorted(lengths)} rows at once")
         rows = lengths.pop()
         image_ids, text_ids = (
-            np.array([content_id(b"".join(a[i].tobytes() for a in arrays)) for i in range(rows)], "u8")
+            np.array(
+                [content_id(b"".join(a[i].tobytes() for a in arrays)) for i in range(rows)], "u8"
+            )
             for arrays in fields.values()
         )
         labels, valid = np.full(rows, -1), np.ones(rows, bool)
@@ -147,7 +149,7 @@ class Items(Ready):
 
 
 class Batches(Ready):
-    """Each host's iterator gives that host's rows. One that can start again does so when it ends."""
+    """Each host's iterator gives that host's rows. One that can start again does so at its end."""
 
     def __init__(self, data: Any, options: DataConfig, tokenizer: Any):
         super().__init__(data, options, tokenizer)
@@ -186,7 +188,7 @@ class Batches(Ready):
         if not missing:
             return batch
         rows = np.arange(self.rows) % len(batch.valid)
-        padded = TrainBatch(*jax.tree.map(lambda array: array[rows], batch[:6]), *batch[6:])
+        padded = TrainBatch._make([*jax.tree.map(lambda x: x[rows], batch[:6]), *batch[6:]])
         return padded._replace(valid=np.arange(self.rows) < len(batch.valid))
 
 

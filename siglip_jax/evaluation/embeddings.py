@@ -1,4 +1,4 @@
-"""Embed across all hosts: each does its share, and all end with the whole result."""
+"""Embed across all hosts: each does its part, and all end with the whole result."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,6 @@ from siglip_jax.data.batches import batch_records
 from siglip_jax.data.records import Record, Source
 from siglip_jax.data.scan import name_id
 from siglip_jax.data.skips import SkipLog
-from siglip_jax.inference.runtime import example_input
 from siglip_jax.sharding import failing_together, gather_arrays, gather_json, in_step
 
 BATCH_SIZE = 256
@@ -61,13 +60,13 @@ def embed_source(
     skipped = SkipLog()
     last_index = _last_index(source, limit)
     entries, vectors = _embed_own(model, source, last_index, skipped, advance)
-    own = np.array(list(vectors.values()), np.float32).reshape(-1, model.spec.config.width)
+    own = np.vstack([_embed_nothing(model), *vectors.values()])
     all_ids = _from_all_hosts(np.array(list(vectors), np.uint64))
     image_ids, first = np.unique(all_ids, return_index=True)
     return EmbeddedSource(
         image_ids,
         _from_all_hosts(own)[first],
-        sorted(Entry(*entry) for share in gather_json(entries) for entry in share),
+        sorted(Entry(*entry) for part in gather_json(entries) for entry in part),
         _skipped_on_all_hosts(skipped),
     )
 
@@ -75,8 +74,8 @@ def embed_source(
 def embed_texts(model: Embedder, texts: Sequence[str], *, prompts: bool = False) -> np.ndarray:
     """Unit embeddings [M, d] of `texts`, which must be the same on every host."""
     host, hosts = jax.process_index(), jax.process_count()
-    share = texts[len(texts) * host // hosts : len(texts) * (host + 1) // hosts]
-    return _from_all_hosts(model.embed_texts(share, prompts=prompts))
+    own = texts[len(texts) * host // hosts : len(texts) * (host + 1) // hosts]
+    return _from_all_hosts(model.embed_texts(own, prompts=prompts))
 
 
 def own_records(source: Source, last_index: float) -> Iterator[Record]:
@@ -97,7 +96,7 @@ def _embed_own(
     )
     for batch in in_step(batches):
         if batch is None:
-            model.embed_pixels(example_input(model.spec.config, "image")[None][:0])
+            _embed_nothing(model)
             continue
         ids = batch.image_ids.tolist()
         new = {image_id: row for row, image_id in enumerate(ids) if image_id not in vectors}
@@ -111,6 +110,11 @@ def _embed_own(
         if advance:
             advance(len(ids))
     return entries, vectors
+
+
+def _embed_nothing(model: Embedder) -> np.ndarray:
+    side = model.spec.image.size
+    return model.embed_pixels(np.zeros((0, side, side, 3), np.uint8))
 
 
 def _last_index(source: Source, limit: int | None) -> float:

@@ -1,5 +1,6 @@
 """Running a JAX tower on any number of inputs, with few compiled shapes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,11 @@ ACCELERATOR_ACTIVATIONS = 2**27
 
 @jax.jit
 def unit_embeddings(tower: Any, inputs: jax.Array) -> jax.Array:
-    embeddings = tower(inputs).astype(jnp.float32)
+    return unit_length(tower(inputs))
+
+
+def unit_length(embeddings: jax.Array) -> jax.Array:
+    embeddings = embeddings.astype(jnp.float32)
     norms = jnp.linalg.norm(embeddings, axis=-1, keepdims=True)
     return embeddings / jnp.where(norms == 0, 1, norms)
 
@@ -40,17 +45,18 @@ class Batcher:
     If `mesh` spans hosts, all must make the same calls, each with its own items or with none.
     """
 
-    def __init__(self, config: ModelConfig, mesh: Mesh):
+    def __init__(self, config: Any, mesh: Mesh, rows: int | None = None):
+        """`config` is a `ModelConfig` or, given the most `rows` for a device, has a `width`."""
         self.everywhere = whole_sharding(mesh)
         self.chip = chip_of(mesh.local_mesh.devices.flat[0])
         self._rows = row_sharding(mesh)
-        self._config = config
+        self._config, self._most_rows = config, rows
 
     def embed(
         self, run: Callable[[jax.Array], jax.Array], tower: Tower, items: Items, prepare: Prepare
     ) -> np.ndarray:
         devices = len(self._rows.addressable_devices)
-        batch_size = devices * rows_per_device(self._config, tower, self.chip)
+        batch_size = devices * (self._most_rows or rows_per_device(self._config, tower, self.chip))
         most = len(items) if self._rows.is_fully_addressable else max(gather_json(len(items)))
         embeddings = np.empty((len(items), self._config.width), np.float32)
         running: list[tuple[np.ndarray, jax.Array]] = []
@@ -61,7 +67,8 @@ class Batcher:
 
         for start in range(0, most, batch_size):
             batch = slice(start, start + batch_size)
-            padded = _pad(prepare(items[batch]), min(batch_size, most - start), devices)
+            pad = functools.partial(_pad, rows=min(batch_size, most - start), devices=devices)
+            padded = jax.tree.map(pad, prepare(items[batch]))
             inputs = jax.make_array_from_process_local_data(self._rows, padded)
             running.append((embeddings[batch], run(inputs)))
             if len(running) > 1:  # one batch stays on the device while the next is prepared

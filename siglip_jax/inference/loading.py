@@ -26,4 +26,6 @@ def load(
     require(threads is None, THREADS_NEED_ONNX)
     from siglip_jax.checkpoints.formats import read_model  # which imports JAX
 
-    return Model(*read_model(name), dtype=dtype)
+    model = Model(*read_model(name), dtype=dtype)
+    model.origin = os.fspath(name)
+    return model

@@ -28,7 +28,10 @@ class Model:
 
     Attributes:
         spec: The towers' sizes and the preprocessing.
+        origin: The MODEL that `load` was given.
     """
+
+    origin: str | None = None
 
     def __init__(
         self,

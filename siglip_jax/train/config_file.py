@@ -41,7 +41,9 @@ def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> T
 
 def from_settings(settings: Settings) -> TrainConfig:
     if unknown := [key for key in settings if key not in KEY_TYPES]:
-        raise UserError(f"unknown config key {unknown[0]!r}; did you mean {_nearest(unknown[0])!r}?")
+        raise UserError(
+            f"unknown config key {unknown[0]!r}; did you mean {_nearest(unknown[0])!r}?"
+        )
     return _build(TrainConfig, {key: decode(key, KEY_TYPES[key], v) for key, v in settings.items()})
 
 

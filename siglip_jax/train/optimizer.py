@@ -11,7 +11,6 @@ from jax import Array
 
 from siglip_jax.models.weights import Weights
 from siglip_jax.train.config.schema import OptimizerConfig
-from siglip_jax.train.objectives.objective import SCALE_AND_BIAS
 
 if TYPE_CHECKING:
     from siglip_jax.train.plan import Plan
@@ -23,7 +22,7 @@ def optimizer_at(plan: "Plan", step: Array) -> tuple[Any, dict[str, Array]]:
     The configured one takes its rate from outside its state, so a resumed run can change length.
     """
     if plan.optimizer:
-        return _without_decay_of_scale_and_bias(plan.optimizer), {}
+        return plan.optimizer, {}
     config = plan.config
     rate = learning_rate(config.optimizer, plan.steps, step)
     optimizer = make_optimizer(config.optimizer, rate, config.image_pretrained_apart)
@@ -120,22 +119,3 @@ def _scale_each(factor: Callable[[str, Array], float]) -> optax.GradientTransfor
             lambda path, update: factor(path[0].key, update) * update, updates
         )
     )
-
-
-def _without_decay_of_scale_and_bias(
-    optimizer: optax.GradientTransformation,
-) -> optax.GradientTransformationExtraArgs:
-    """Shows it t and b as zeros, since users cannot mask weights that `fit` has supplied.
-
-    One whose state starts from the weights, as a schedule-free one's does, must see them all.
-    """
-    optimizer = optax.with_extra_args_support(optimizer)
-
-    def update(grads: Weights, state: Any, weights: Weights, **extra: Any) -> tuple[Weights, Any]:
-        init = jax.make_jaxpr(optimizer.init)(weights).jaxpr
-        read = {id(x) for used in (*(e.invars for e in init.eqns), init.outvars) for x in used}
-        if read.isdisjoint(map(id, init.invars)):
-            weights = {k: w * 0 if k in SCALE_AND_BIAS else w for k, w in weights.items()}
-        return optimizer.update(grads, state, weights, **extra)
-
-    return optax.GradientTransformationExtraArgs(optimizer.init, update)

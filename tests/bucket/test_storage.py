@@ -17,7 +17,8 @@ from siglip_jax.storage import Path, lock, outages
 from siglip_jax.storage.blocks import BLOCK
 from siglip_jax.storage.writing import new_folder
 from siglip_jax.train.folder.folder import RunFolder
-from siglip_jax.train.hooks.metrics_file import MetricsLog
+from siglip_jax.train.hooks.metrics_file import MetricsFile
+from siglip_jax.train.loop import Run
 
 pytestmark = pytest.mark.bucket
 LARGE = random.Random(0).randbytes(5 * BLOCK + 12345)
@@ -162,10 +163,11 @@ def test_an_upload_that_broke_off_is_no_model_and_can_be_repeated(bucket, monkey
 def test_metrics_are_uploaded_whole(bucket):
     folder = RunFolder(bucket)
     for start, steps in ((0, [1, 2, 3]), (2, [3, 4])):
-        log = MetricsLog(folder, start)
+        run, log = Run(None, folder, None, start, folder.rows()[:start]), MetricsFile()
+        log.start(run)
         for step in steps:
-            log.add({"step": step, "loss": 1.0})
-        log.flush()
+            log.on_log(run, {"step": step, "loss": 1.0})
+        log.flush(run)
     lines = folder.metrics.read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4]
 

@@ -15,7 +15,6 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.evaluate import evaluate
 from siglip_jax.train.config_file import load_config, to_yaml
 from siglip_jax.train.folder.folder import RunFolder
-from siglip_jax.train.hooks.metrics_file import read_rows
 from siglip_jax.train.trainer import train
 from tests.train import small
 
@@ -31,9 +30,9 @@ def test_it_scores_as_it_did(run):
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 def test_it_resumes(run, tmp_path):
-    copy, rows = shutil.copytree(run, tmp_path / "run"), read_rows(run / "metrics.jsonl")
+    copy, rows = shutil.copytree(run, tmp_path / "run"), RunFolder(run).rows()
     train(load_config(copy / "config.yaml", {"steps": rows[-1]["step"] + 1}), copy)
-    *kept, new = read_rows(copy / "metrics.jsonl")
+    *kept, new = RunFolder(copy).rows()
     assert kept == rows
     np.testing.assert_allclose(new["weight_norm"], rows[-1]["weight_norm"], rtol=1e-3)
     assert small.scores(copy)["images"] == small.scores(run)["images"]

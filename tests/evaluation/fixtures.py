@@ -22,8 +22,8 @@ from siglip_jax.models.weights import weight_shapes
 from siglip_jax.sharding import training_mesh
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.networks.mesh_model import MeshModel
-from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import place, with_shardings
+from tests.train import small
 
 CONFIG = ModelConfig(ImageTowerConfig(16, 8, 16, 1, 2, 32), TextTowerConfig(24, 300, 16, 1, 2, 32))
 
@@ -48,7 +48,7 @@ def tiny_model(seed=0, change=lambda weight: weight):
 
 def sharded_model(fsdp):
     """`tiny_model` as a run holds it, on all devices of all hosts."""
-    plan = Plan(TrainConfig(steps=1), CONFIG, training_mesh(fsdp))
+    plan = small.plan(TrainConfig(steps=1), training_mesh(fsdp), CONFIG)
     weights = jax.tree.map(place, tiny_weights(), with_shardings(plan, weight_shapes(CONFIG)))
     return MeshModel(plan, tiny_spec(), weights)
 

@@ -4,8 +4,12 @@ import json
 
 import numpy as np
 
-from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.config_file import load_config
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.networks.choice import model_config
+from siglip_jax.train.networks.towers import Towers
+from siglip_jax.train.objectives.objective import Objective
+from siglip_jax.train.plan import Plan
 
 TOWER = {"width": 16, "depth": 1, "heads": 2, "mlp_dim": 256}  # large enough for FSDP to split
 SETTINGS = {
@@ -26,6 +30,11 @@ def config(changes=None, **top_level):
     return load_config("quickstart", SETTINGS | (changes or {}) | top_level)
 
 
+def plan(config, mesh, model=None):
+    objective = Objective(config.loss.terms(config.objective))
+    return Plan(config, Towers(model or model_config(config)), objective, mesh)
+
+
 def flags(changes):
     return [f"--{key}={value}" for key, value in (SETTINGS | changes).items()]
 
@@ -41,10 +50,10 @@ def scores(folder):
 
 
 def random_batch(plan):
-    rng, n, side = np.random.default_rng(0), plan.config.batch_size, plan.model.image.size
+    rng, n, side = np.random.default_rng(0), plan.config.batch_size, plan.network.config.image.size
     return Batch(
         images=rng.integers(0, 256, (n, side, side, 3), np.uint8),
-        tokens=rng.integers(0, 100, (n, plan.model.text.length), np.int32),
+        tokens=rng.integers(0, 100, (n, plan.network.config.text.length), np.int32),
         ids=rng.integers(0, 6, (n, 2, 2), np.uint32),
         valid=np.arange(n) != 5,
         index=np.arange(n, dtype=np.int32),

@@ -12,9 +12,8 @@ from PIL import Image, ImageOps
 
 from siglip_jax.data.sources import open_source
 from siglip_jax.sharding import training_mesh
-from siglip_jax.train.hooks.bias_watch import alarm
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.plan import Plan
+from siglip_jax.train.hooks.bias_watch import alarm
 from siglip_jax.train.trainer import train
 from tests.deploy.test_drift import MODEL
 from tests.train import small
@@ -25,7 +24,7 @@ CHANGE = 300
 
 def alarms(change, settings=None, *, every=10, noise=0.05, steps=600):
     """For made-up rows: `change(step)` multiplies their values."""
-    plan = Plan(small.config(settings, steps=steps), None, training_mesh(1))
+    plan = small.plan(small.config(settings, steps=steps), training_mesh(1))
     rng, rows = np.random.default_rng(0), []
     for step in range(every, steps + 1, every):
         level = 0.5 + math.exp(-step / 100)
@@ -109,7 +108,7 @@ def write_stream(path, first, then):
 def test_a_real_run_flags_its_change_of_data_and_again_when_resumed(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("siglip_jax"), "propagate", True)
     one_device = jax.sharding.Mesh([jax.devices()[:1]], ("data", "fsdp"))  # eight cost far more
-    monkeypatch.setattr("siglip_jax.train.trainer.training_mesh", lambda fsdp: one_device)
+    monkeypatch.setattr("siglip_jax.train.launch.training_mesh", lambda fsdp: one_device)
     settings = {
         "init": str(MODEL),
         "data.source": write_stream(tmp_path / "pairs.tar", 200 * 8, 60 * 8),

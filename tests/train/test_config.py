@@ -78,7 +78,7 @@ def test_bad_files(tmp_path, text, message):
         ("quickstart --steps 0", "steps must be positive"),
         ("quickstart --steps", "--steps needs a value"),
         ("quickstart --loss.kind hinge", "sigmoid"),
-        ("quickstart --data.templates photo", "data.templates must be list"),
+        ("quickstart --data.templates photo", "each template needs {}"),
         ("quickstart --batch_size 1", "at least 2"),
         ("quickstart --batch_size 12", "12 does not divide among 8 devices"),
         ("quickstart --compute.fsdp 3", "does not divide the 8 devices"),

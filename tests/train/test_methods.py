@@ -16,14 +16,15 @@ from siglip_jax.checkpoints.runs import read_run
 from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig
-from siglip_jax.train import model_choice
+from siglip_jax.train import forward
 from siglip_jax.train.config.schema import OptimizerConfig
 from siglip_jax.train.feed.feed import _class_offsets
-from siglip_jax.train.objective import embed
+from siglip_jax.train.forward import step_key
+from siglip_jax.train.loop import Run
+from siglip_jax.train.networks import choice
+from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.optimizer import make_optimizer
-from siglip_jax.train.policies import Policies
 from siglip_jax.train.state import create_state
-from siglip_jax.train.step import step_key
 from siglip_jax.train.trainer import train
 from tests.losses import reference
 from tests.train import small
@@ -32,6 +33,16 @@ from tests.train.test_step import make_plan
 pytestmark = pytest.mark.xdist_group("methods")
 CLIP = ModelConfig(ResNetConfig(16, 8, 4, (8, 16), (1, 1)), BertConfig(12, 300, 16, 1, 2, 32))
 NO_SIZES = {key: None for key in small.SETTINGS if key.startswith("model.")}
+
+
+def embed(plan, weights, batch, key):
+    return forward.embed(plan, plan.network.build(weights, plan.compute), batch, key)
+
+
+def before_step(plan, state, batch, step, last_size):
+    run = Run(plan, None, state, step, batch_size=last_size)
+    values = plan.objective.lead.before_step(run, batch)
+    return run.state.with_values(values)
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +65,11 @@ def fresh():
     ],
 )
 def test_bias_policies(fresh, changes, step, last_size, expected):
-    policies = Policies(make_plan(changes | {"loss.match_repeats": False}))
-    state = policies.before_step(*fresh, step, last_size)
+    plan = make_plan(changes | {"loss.match_repeats": False})
+    plan, (state, batch) = dataclasses.replace(plan, starts_with_bias="init" in changes), fresh
+    if step == 0:
+        state = state.with_values(plan.objective.lead.starting_values(state.weights))
+    state = before_step(plan, state, batch, step, last_size)
     assert float(state.weights["bias"]) == pytest.approx(expected)
 
 
@@ -69,7 +83,7 @@ def test_bias_policies(fresh, changes, step, last_size, expected):
         ({"loss.kind": "softmax"}, {"log_scale"}),
     ],
 )
-def test_what_the_optimiser_moves(changes, learned):
+def test_what_the_optimiser_trains(changes, learned):
     assert make_plan(changes).trained({"log_scale": 0, "bias": 0}).keys() == learned
 
 
@@ -81,15 +95,15 @@ def test_the_dynamic_temperature_is_the_same_on_any_devices(fresh):
     expected = reference.temperature(images, texts, image_mask=valid, text_mask=valid)
     for devices in ((1, 1), (4, 1)):
         plan = make_plan(changes, devices)
-        policies, state = Policies(plan), create_state(plan, jax.device_get(state.weights))
-        assert policies.before_step(state, small.random_batch(plan), 4, 16) is state
-        moved = policies.before_step(state, small.random_batch(plan), 6, 16)
+        state = create_state(plan, jax.device_get(state.weights))
+        assert before_step(plan, state, small.random_batch(plan), 4, 16) is state
+        moved = before_step(plan, state, small.random_batch(plan), 6, 16)
         assert np.exp(-moved.weights["log_scale"]) == pytest.approx(expected, rel=1e-5)
 
 
 def test_batch_norm_spans_all_devices_ignores_padding_and_freezes_under_micro_batching():
     def run(devices, pixel=0, **top_level):
-        plan = dataclasses.replace(make_plan(devices=devices, **top_level), model=CLIP)
+        plan = dataclasses.replace(make_plan(devices=devices, **top_level), network=Towers(CLIP))
         state, batch = create_state(plan, {}), small.random_batch(plan)
         batch.images[~batch.valid] = pixel
         images, _, running = jax.jit(functools.partial(embed, plan))(
@@ -110,7 +124,7 @@ def clip_run(tmp_path_factory, table):
     folder = tmp_path_factory.mktemp("clip")
     changes = {"model.preset": "clip", "data.source": table, "loss.kind": "softmax", "steps": 3}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(model_choice.PRESETS, "clip", CLIP)
+        patch.setitem(choice.PRESETS, "clip", CLIP)
         train(small.config(NO_SIZES | changes), folder)
     return folder
 
@@ -176,6 +190,8 @@ def test_class_biases_give_each_class_its_own_prior(tmp_path):
 def test_a_pretrained_image_tower_gets_a_tenth_of_the_rate_and_no_decay():
     names = "image/patches/kernel", "image/head/kernel", "text/head/kernel"
     weights = dict.fromkeys(names, np.ones((2, 2), np.float32))
-    optimizer = make_optimizer(OptimizerConfig(), pretrained_image=True)
-    moves, _ = optimizer.update(weights, optimizer.init(weights), weights)
-    assert [moves[name][0, 0].item() for name in names] == pytest.approx([0.1, 1.1, 1.1], rel=1e-4)
+    optimizer = make_optimizer(OptimizerConfig("adamw"), -1, pretrained_image=True)
+    updates, _ = optimizer.update(weights, optimizer.init(weights), weights)
+    assert [updates[name][0, 0].item() for name in names] == pytest.approx(
+        [0.1, 1.1, 1.1], rel=1e-4
+    )

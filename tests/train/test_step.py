@@ -17,28 +17,30 @@ from jax.sharding import Mesh
 from siglip_jax import losses
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig
 from siglip_jax.sharding import MIN_SHARDED_SIZE
-from siglip_jax.train import objective
-from siglip_jax.train.feed.batch import abstract_batch, with_shared_captions
-from siglip_jax.train.sizing.collectives import transfers
 from siglip_jax.train.config.schema import OptimizerConfig
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.networks.choice import model_config
+from siglip_jax.train.feed.batch import abstract_batch, with_shared_captions
+from siglip_jax.train.networks.towers import Towers
+from siglip_jax.train.objectives import sigmoid
 from siglip_jax.train.optimizer import learning_rate, make_optimizer
-from siglip_jax.train.plan import Plan
+from siglip_jax.train.sizing.collectives import transfers
 from siglip_jax.train.state import abstract_state, create_state
 from siglip_jax.train.step import gradients, jit_step
-from siglip_jax.train.sizing.throughput import step_flops
 from tests.train import small
 
 
 def make_plan(changes=None, devices=(1, 1), **top_level):
     config = small.config(changes, **top_level)
     grid = np.reshape(jax.devices()[: math.prod(devices)], devices)
-    return Plan(config, model_config(config), Mesh(grid, ("data", "fsdp")))
+    return small.plan(config, Mesh(grid, ("data", "fsdp")))
 
 
 def compiled(plan):
-    return jit_step(plan).lower(abstract_state(plan), abstract_batch(plan)).compile()
+    return (
+        jit_step(plan)
+        .lower(abstract_state(plan), abstract_batch(plan, plan.network.config))
+        .compile()
+    )
 
 
 def gradient_of(plan, batch=None):
@@ -75,9 +77,9 @@ def test_activation_memory_follows_the_micro_batch():
     assert quarter < 0.6 * half
 
 
-def test_pieces_never_exceed_the_micro_batch():
+def test_micro_batches_never_exceed_their_size():
     plan = make_plan(devices=(2, 1), micro_batch_size=10)
-    assert [plan.pieces(size) for size in (8, 20, 24, 28)] == [1, 2, 3, 7]
+    assert [plan.micro_batches(size) for size in (8, 20, 24, 28)] == [1, 2, 3, 7]
 
 
 def test_the_step_permutes_embeddings_and_never_gathers_them(monkeypatch):
@@ -91,15 +93,15 @@ def test_the_step_permutes_embeddings_and_never_gathers_them(monkeypatch):
         loss = losses.dense_sigmoid_loss(*arguments, **rest)
         return loss, losses.GradientSums(loss, loss)
 
-    monkeypatch.setattr(objective, "sigmoid_loss", dense)
+    monkeypatch.setattr(sigmoid, "sigmoid_loss", dense)
     assert collectives() == {"all-gather"}
 
 
-def test_fsdp_moves_weights_and_token_rows_and_no_other_activations():
+def test_fsdp_sends_weights_and_token_rows_and_no_other_activations():
     changes = {"compute.fsdp": 4, "compute.unroll": False, "model.image.depth": 2}
     plan = make_plan(changes, devices=(2, 4), batch_size=8 * 13)
     made = transfers(compiled(plan).as_text())
-    text = plan.model.text
+    text = plan.network.config.text
     gathered = {t.shape for t in made if t.operation == "all-gather"}
     assert (16, 256) in {shape[-2:] for shape in gathered}
     assert [shape for shape in gathered if any(n % 13 == 0 for n in shape)] == [(52, text.length)]
@@ -114,7 +116,7 @@ def test_fsdp_gathers_kernels_in_the_compute_dtype(preset):
     plan = make_plan({"compute.fsdp": 4, "compute.dtype": "float16"}, devices=(1, 4))
     if preset != "tiny":
         towers = ResNetConfig(16, 64, 64, (256,), (1,)), BertConfig(12, 1024, 16, 1, 2, 256)
-        plan = dataclasses.replace(plan, model=ModelConfig(*towers))
+        plan = dataclasses.replace(plan, network=Towers(ModelConfig(*towers)))
     gathered = [t for t in transfers(compiled(plan).as_text()) if t.operation == "all-gather"]
     assert {t.dtype for t in gathered if math.prod(t.shape) >= MIN_SHARDED_SIZE} == {"f16"}
 
@@ -217,41 +219,55 @@ def test_the_default_is_the_papers_adamw():
     adamw = optax.adamw(1e-3, b2=0.95, weight_decay=0.1, mask=kernels)
     paper, ours = (
         optax.chain(optax.clip_by_global_norm(1.0), adamw),
-        make_optimizer(OptimizerConfig()),
+        make_optimizer(OptimizerConfig("adamw"), 1e-3),
     )
     paper_state, state = paper.init(WEIGHTS), ours.init(WEIGHTS)
     for seed in range(3):
         expected, paper_state = paper.update(random_gradients(seed), paper_state, WEIGHTS)
-        moves, state = ours.update(random_gradients(seed), state, WEIGHTS)
+        updates, state = ours.update(random_gradients(seed), state, WEIGHTS)
     for name in WEIGHTS:
-        np.testing.assert_allclose(-1e-3 * moves[name], expected[name], atol=1e-9)
+        np.testing.assert_allclose(updates[name], expected[name], atol=1e-9)
 
 
 @pytest.mark.parametrize("kind", ["adamw", "adafactor", "lion", "muon"])
 def test_optimisers_descend_and_decay_only_kernels(kind):
-    optimizer = make_optimizer(OptimizerConfig(kind, decay_image=False, text_lr_factor=0.5))
+    optimizer = make_optimizer(OptimizerConfig(kind, decay_image=False, text_lr_factor=0.5), -1)
     update, state = jax.jit(optimizer.update), optimizer.init(WEIGHTS)
     decay, _ = update(optax.tree.zeros_like(WEIGHTS), state, WEIGHTS)
     assert {k: float(v.mean()) for k, v in decay.items() if v.any()} == {
         "text/head/kernel": pytest.approx(0.05)
     }
     grads = random_gradients(0)
-    moves, _ = update(grads, state, optax.tree.zeros_like(WEIGHTS))
-    assert all(np.vdot(moves[name], grads[name]) > 0 for name in WEIGHTS)
+    updates, _ = update(grads, state, optax.tree.zeros_like(WEIGHTS))
+    assert all(np.vdot(updates[name], grads[name]) > 0 for name in WEIGHTS)
 
 
 def test_muon_orthogonalises_each_layers_kernel_and_no_stacked_bias():
-    optimizer = make_optimizer(OptimizerConfig("muon", weight_decay=0))
-    moves, _ = jax.jit(optimizer.update)(random_gradients(0), optimizer.init(WEIGHTS), WEIGHTS)
-    singular = np.linalg.svd(moves["image/layers/mlp/up/kernel"], compute_uv=False)
+    optimizer = make_optimizer(OptimizerConfig("muon", weight_decay=0), 1)
+    updates, _ = jax.jit(optimizer.update)(random_gradients(0), optimizer.init(WEIGHTS), WEIGHTS)
+    singular = np.linalg.svd(updates["image/layers/mlp/up/kernel"], compute_uv=False)
     assert singular.max() < 2 * singular.min()
-    assert np.median(np.abs(moves["image/layers/mlp/up/bias"])) == pytest.approx(1, abs=1e-3)
+    assert np.median(np.abs(updates["image/layers/mlp/up/bias"])) == pytest.approx(1, abs=1e-3)
 
 
-def test_schedule():
-    rates = learning_rate(OptimizerConfig(warmup=0.2), 10, jnp.arange(10))
-    cosine = [(1 + math.cos(math.pi * step / 8)) / 2 for step in range(8)]
-    np.testing.assert_allclose(rates, 1e-3 * np.array([0.5, 1, *cosine]), rtol=1e-5)
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, [(1 + math.cos(math.pi * step / 8)) / 2 for step in range(8)]),
+        ({"schedule": "linear"}, [step / 8 for step in range(8, 0, -1)]),
+        ({"schedule": "constant"}, [1] * 8),
+        ({"schedule": "constant", "cooldown": 0.4}, [1] * 5 + [0.75, 0.5, 0.25]),
+        ({"schedule": "rsqrt"}, [math.sqrt(2 / step) for step in range(3, 11)]),
+    ],
+)
+def test_schedules(keys, expected):
+    rates = learning_rate(OptimizerConfig(warmup=0.2, **keys), 10, jnp.arange(10))
+    np.testing.assert_allclose(rates, 1e-3 * np.array([0.5, 1, *expected]), rtol=1e-5)
+
+
+def test_an_unknown_optimiser_is_an_error():
+    with pytest.raises(ValueError, match="'sgd'; choose from auto, adamw"):
+        OptimizerConfig("sgd")
 
 
 def test_only_a_run_from_scratch_defaults_to_muon():
@@ -273,7 +289,7 @@ def test_embedding_each_caption_once_gives_the_same_gradient():
     batch = repeating_batch(plain, 5)
     shared = with_shared_captions(split, batch)
     assert len(shared.tokens) == 8
-    assert step_flops(split, shared) < step_flops(split, batch)
+    assert split.network.step_flops(split, shared) < split.network.step_flops(split, batch)
     assert_same_gradient(gradient_of(split, shared), gradient_of(plain, batch))
 
 
@@ -303,7 +319,9 @@ def test_the_unmasked_finish_keeps_every_patch():
 
 def test_the_step_needs_nothing_but_jax_flax_optax_and_chex():
     """So that its benchmark runs on a bare accelerator machine."""
-    code = "import sys, siglip_jax.train.step, siglip_jax.train.sizing.throughput; print(*sys.modules)"
+    code = (
+        "import sys, siglip_jax.train.step, siglip_jax.train.sizing.throughput; print(*sys.modules)"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "optax" in loaded
     assert not loaded & {"grain", "draccus", "tensorflow_datasets", "pyarrow", "tokenizers", "PIL"}

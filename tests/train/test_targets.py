@@ -17,11 +17,11 @@ from siglip_jax.losses import sigmoid_loss
 from siglip_jax.models.presets import PRESETS
 from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.target import Target
-from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.config.schema import ModelChoice
 from siglip_jax.train.config_file import load_config
-from siglip_jax.train.sizing.dry_run import dry_run, lower_step, plan_for
+from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.networks.choice import model_config
+from siglip_jax.train.sizing.dry_run import dry_run, lower_step, plan_for
 from tests.evaluation.fixtures import siglip
 from tests.train import small
 
@@ -31,7 +31,7 @@ target_of = functools.cache(Target)
 
 def lowered(config, model, target):
     plan = plan_for(config, model, target)
-    return plan, lower_step(plan, abstract_batch(plan), target).as_text()
+    return plan, lower_step(plan, abstract_batch(plan, model), target).as_text()
 
 
 def fused_calls(program):
@@ -45,7 +45,7 @@ def fused_calls(program):
 
 def check_program(plan, program, image_length):
     """`image_length` is None if the image tower has no attention to run."""
-    config, model = plan.config, plan.model
+    config, model = plan.config, plan.network.config
     assert f"num_partitions = {plan.mesh.size}" in program
     rows, width = config.batch_size // plan.mesh.size, model.width
     passed = set(re.findall(r"collective_permute.* -> tensor<(\w+)>", program))
@@ -55,7 +55,7 @@ def check_program(plan, program, image_length):
     assert (f"1x{width}x{rows}xf32" in passed) != plan.chip.is_gpu
 
     def call(length, masked=False):
-        piece = rows // plan.pieces(config.batch_size)
+        piece = rows // plan.micro_batches(config.batch_size)
         return piece, length + length % 2, masked or length % 2 == 1
 
     is_bert = model.text.kind == "bert"  # Otherwise the last layer has only one query.

@@ -1,5 +1,6 @@
 """The three parts of `mfu`: the FLOPs, the seconds and the peak."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -21,11 +22,11 @@ from siglip_jax.models.config import (
     VitConfig,
 )
 from siglip_jax.sharding import training_mesh
-from siglip_jax.train.sizing import throughput
 from siglip_jax.train.feed.batch import abstract_batch
-from siglip_jax.train.loop import Run
-from siglip_jax.train.plan import Plan
+from siglip_jax.train.hooks import Hook
 from siglip_jax.train.hooks.recorder import Recorder
+from siglip_jax.train.loop import Run
+from siglip_jax.train.sizing import throughput
 from siglip_jax.train.state import abstract_state
 from siglip_jax.train.step import gradients
 from tests.train import small
@@ -39,7 +40,7 @@ MODELS = {
 
 
 def make_plan(changes, model="siglip"):
-    return Plan(small.config(changes), MODELS[model], training_mesh())
+    return small.plan(small.config(changes), training_mesh(), MODELS[model])
 
 
 def products(jaxpr):
@@ -66,10 +67,10 @@ def products(jaxpr):
 @pytest.mark.parametrize("method", [{}, {"init": "a", "lora_rank": 1}])
 def test_no_flops_are_counted_that_the_step_does_not_compute(model, method):
     plan = make_plan(method, model)
-    batch = abstract_batch(plan)
+    batch = abstract_batch(plan, MODELS[model])
     jaxpr = jax.make_jaxpr(functools.partial(gradients, plan))(abstract_state(plan), batch).jaxpr
     needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    assert 0.8 < throughput.step_flops(plan, batch) / products(needed) <= 1.001
+    assert 0.8 < plan.network.step_flops(plan, batch) / products(needed) <= 1.001
 
 
 class Loss:
@@ -92,19 +93,19 @@ class Loss:
 @pytest.mark.parametrize("slow", ["launch", "log"])
 def test_a_step_that_runs_while_the_host_is_busy_is_timed_in_full(slow):
     plan, seconds, rows = make_plan({"steps": 4}), 0.1, []
-    log = SimpleNamespace(rows=[], flush=lambda: None)
-    log.add = lambda row: (rows.append(row), time.sleep(0.9 * seconds * (slow == "log")))
-    recorder = Recorder(plan, SimpleNamespace(seconds_waited=0), log, mock.Mock(), None)
+    log, batch = Hook(), abstract_batch(plan, plan.network.config)
+    log.on_log = lambda _, row: (rows.append(row), time.sleep(0.9 * seconds * (slow == "log")))
     flops, due = 0.5 * throughput.peak_flops(plan) * seconds, 0
+    plan = dataclasses.replace(plan, network=mock.Mock(**{"step_flops.return_value": flops}))
+    run, recorder = Run(plan, None, None, hooks=[log]), Recorder(SimpleNamespace(seconds_waited=0))
+    recorder.start(run)
     for step in range(1, 5):
         due = max(due, time.perf_counter()) + seconds
         if slow == "launch" and step == 3:
             Loss(due - 0.1 * seconds).block_until_ready()
-        metrics = {"loss": Loss(due), "skipped_in_a_row": 0}
-        with mock.patch("siglip_jax.train.hooks.bias_watch.alarm", return_value={}):
-            recorder(Run(None, step, step_flops=flops), abstract_batch(plan), metrics)
-            if step == 4:
-                recorder.flush()
+        run.step, run.batch, run.metrics = step, batch, {"loss": Loss(due), "skipped_in_a_row": 0}
+        recorder.after_step(run)
+    recorder.flush(run)
     assert len(rows) == 4
     assert max(row["mfu"] for row in rows) < 1  # It is 0.5, or 5 if nine tenths go untimed.
 
@@ -116,7 +117,7 @@ def measuring(monkeypatch, *peaks):
 
 def test_a_peak_from_a_busy_machine_is_measured_again(monkeypatch):
     peak, measure = measuring(monkeypatch, 100, 400)
-    assert [peak.share(rate, None) for rate in (200, 100, 300)] == [0.5, 0.25, 0.75]
+    assert [peak.utilisation(rate, None) for rate in (200, 100, 300)] == [0.5, 0.25, 0.75]
     assert measure.call_count == 2
 
 
@@ -125,7 +126,7 @@ def test_the_peak_is_the_best_seen_and_is_rechecked_ever_more_rarely(monkeypatch
     peak, _ = measuring(monkeypatch, 100, 200, 50)
     shares = []
     for clock.monotonic.return_value in (10, 70, 130, 150):
-        shares.append(peak.share(50, None))
+        shares.append(peak.utilisation(50, None))
     assert shares == [0.5, 0.25, 0.25, 0.25]
 
 

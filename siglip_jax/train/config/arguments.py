@@ -14,6 +14,7 @@ from siglip_jax.errors import require
 from siglip_jax.train import hooks as own_hooks
 from siglip_jax.train.config.plugins import construct, described_term, find
 from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.config.user_optimizer import adapted
 from siglip_jax.train.config.values import as_list
 from siglip_jax.train.config_file import flatten, from_settings
 from siglip_jax.train.folder.inputs import Inputs
@@ -25,14 +26,25 @@ from siglip_jax.train.objectives.objective import Objective
 class Arguments:
     """Reading them touches no device, since the hosts may not have joined yet."""
 
-    def __init__(self, model: Any, data: Any, optimizer: Any, hooks: Any, keys: dict[str, Any]):
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        optimizer: Any,
+        hooks: Any,
+        accept_changes: bool,
+        keys: dict[str, Any],
+    ):
+        self.accept_changes = accept_changes
         keys = {key: value for key, value in keys.items() if value is not None}
         require(not keys.get("from_python"), "this config records a call of `fit`; make that call")
-        self.start: Start = starting_point(model, keys.pop("image_size", None), keys.pop("tokenizer", None))
+        self.start: Start = starting_point(
+            model, keys.pop("image_size", None), keys.pop("tokenizer", None)
+        )
         self._datasets, data = _data_section(data)
         self._hooks, self._chose_batch_size = as_list(hooks), "batch_size" in keys
         terms = as_list(keys.get("objective"))
-        self.optimizer = optimizer if hasattr(optimizer, "init") else None
+        self.optimizer = adapted(optimizer) if hasattr(optimizer, "init") else None
         is_section = optimizer is None or isinstance(optimizer, str) or _is_section(optimizer)
         require(self.optimizer or is_section, f"{optimizer!r:.100} is no optax optimiser")
         keys |= {
@@ -88,7 +100,9 @@ def _is_section(value: Any) -> bool:
 def _as_dict(value: Any) -> Any:
     """Unlike `dataclasses.asdict`, it copies no dataset."""
     if dataclasses.is_dataclass(value):
-        return {k: _as_dict(v) if dataclasses.is_dataclass(v) else v for k, v in vars(value).items()}
+        return {
+            k: _as_dict(v) if dataclasses.is_dataclass(v) else v for k, v in vars(value).items()
+        }
     return dict(value) if isinstance(value, Mapping) else value
 
 

@@ -27,7 +27,9 @@ def find(entry: Any, key: str, package: ModuleType) -> tuple[Any, dict[str, Any]
     if "." in name or ":" in name:
         return _imported(name), options
     own = {k.lower(): kind for k, kind in vars(package).items() if isinstance(kind, type)}
-    require(name in own, f"there is no {key} {name!r}; give your own as module:name or file.py:name")
+    require(
+        name in own, f"there is no {key} {name!r}; give your own as module:name or file.py:name"
+    )
     return own[name], options
 
 

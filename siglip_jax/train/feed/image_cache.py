@@ -24,9 +24,11 @@ PROBE = 20_000  # records that a launch reads to see whether pictures have chang
 logger = logging.getLogger(__name__)
 
 
-def may_cache(config: TrainConfig) -> bool:
+def may_cache(config: TrainConfig, width: int, pictures: int | None) -> bool:
+    """`pictures` is None if their number is unknown."""
     augmented = config.data.crop < 1 or config.data.flip
-    return config.lock_image and config.cache_images and not augmented
+    fits = pictures is not None and 4 * width * pictures <= MAX_BYTES
+    return config.lock_image and config.cache_images and fits and not augmented
 
 
 class ImageCache(NamedTuple):

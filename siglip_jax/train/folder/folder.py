@@ -1,23 +1,27 @@
 """A run folder's own files, and the rule for which runs may continue in it."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from siglip_jax.checkpoints.files import check_version, read_json, write_json
+from siglip_jax.checkpoints.files import check_version, parsing, read_json, write_json
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.sources import fingerprint
 from siglip_jax.data.splits import Splits
 from siglip_jax.errors import UserError, require
-from siglip_jax.evaluation.scores import Scores
+from siglip_jax.evaluation.scores import Scores, flattened
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.storage.writing import replace_file
-from siglip_jax.train.folder import split_file
 from siglip_jax.train.config.schema import TrainConfig
-from siglip_jax.train.config_file import flatten, load_config, to_yaml, with_settings
+from siglip_jax.train.config_file import as_settings, from_settings, load_config, to_yaml
+from siglip_jax.train.folder import split_file
 from siglip_jax.train.folder.inputs import Inputs
+from siglip_jax.train.hooks.hook import Row
 
 FORMAT_VERSION = 4
 
@@ -38,7 +42,7 @@ FORMER_SETTINGS = [
 ADJUSTABLE = (
     *("steps", "epochs", "batch_size", "batch_ramp", "micro_batch_size", "cache_images"),
     *("log_every", "checkpoint_every", "keep_checkpoints", "eval_every", "eval_limit"),
-    *("profile_steps", "cluster."),
+    *("profile_steps", "hooks", "cluster."),
     *("compute.remat", "compute.unroll", "compute.fsdp", "compute.peak_tflops"),
     *("compute.attention", "compute.share_captions", "loss.backend"),
     *("data.source", "data.eval_source", "data.image_root", "data.tfds_dir"),
@@ -51,7 +55,9 @@ READING = ("data.encoding", "data.image_column", "data.text_column", "data.label
 logger = logging.getLogger(__name__)
 
 
-class Launch(NamedTuple):
+class Assessment(NamedTuple):
+    """What a launch would do in a folder."""
+
     config: TrainConfig  # with its `steps`
     splits: Splits
     step: int = 0  # of the latest checkpoint
@@ -92,17 +98,19 @@ class RunFolder:
         }
         for key, former in kept.items():
             logger.info("%s stays %r, as when this run began", key, former)
-        return with_settings(config, kept)
+        return from_settings(as_settings(config) | kept)
 
-    def launch(self, config: TrainConfig, inputs: Inputs, accept_changes: bool = False) -> Launch:
-        """What `config` would do here. Refuses a folder that holds anything else."""
+    def assess(
+        self, config: TrainConfig, inputs: Inputs, accept_changes: bool = False
+    ) -> Assessment:
+        """Refuses a folder that holds anything else."""
         if not self.identity.exists():
             self._refuse_foreign_files()
         else:
             check_version(self.identity, read_json(self.identity), FORMAT_VERSION)
         if not self._has_begun():  # There is nothing to lose.
             splits = inputs.first_splits()
-            return Launch(config.with_steps(splits.train.size), splits)
+            return Assessment(config.with_steps(splits.train.size), splits)
         stored, step = split_file.read_split_file(self.path), latest_step(self.path) or 0
         begun = load_config(self.config)
         mended = self.data_error.exists() and begun.data.weights == config.data.weights
@@ -111,13 +119,11 @@ class RunFolder:
         if config.epochs and config.epochs == begun.epochs and (config.steps or 0) < step:
             config = dataclasses.replace(config, steps=begun.steps)  # A mended source has shrunk.
         changes = self._differences(config, step, READING if mended else ())
-        replaced = [] if changes or accept_changes else self._replaced(inputs, splits, mended)
-        if changes or replaced:
-            hint = f", with --init {self.path} to build on its model" if step else ""
-            hint += "; or add --accept_changes to go on with this run all the same" * bool(replaced)
-            why = "; ".join(changes or replaced)
-            raise UserError(
-                f"{self.path} holds a different run ({why}): use another --workdir{hint}"
+        self._refuse(changes, config, may_accept=False)
+        if not accept_changes:
+            is_same = mended or self._has_same_data(inputs, splits)
+            self.refuse_replaced(
+                config, inputs, [] if is_same else ["its training pairs were different"]
             )
         if mended:
             logger.info("Taking the source as it is now, since the run stopped for it to be mended")
@@ -132,17 +138,67 @@ class RunFolder:
         else:  # Until format version 3, a mixture was scored as one and a limit took one class.
             outdated = bool(config.data.mixture or config.eval_limit)
             outdated &= not self.is_finished(config, step)
-        return Launch(config, splits, step, mended or accept_changes, outdated)
+        return Assessment(config, splits, step, mended or accept_changes, outdated)
+
+    def refuse_replaced(
+        self, config: TrainConfig, inputs: Inputs, others: Sequence[str] = ()
+    ) -> None:
+        if self._has_begun():
+            models = [f"its {key} has been replaced" for key in self._replaced_models(inputs)]
+            self._refuse([*others, *models], config, may_accept=True)
 
     def is_finished(self, config: TrainConfig, step: int) -> bool:
-        return step == config.steps and self.report.exists()
+        """Also if the config's own hooks have ended it early, as they would again."""
+        if not (step and self.report.exists()):
+            return False
+        stored = load_config(self.config) if config.hooks else None
+        is_same = stored and (stored.steps, stored.hooks) == (config.steps, config.hooks)
+        return step == config.steps or bool(is_same)
 
-    def create(self, inputs: Inputs, spec: ModelSpec) -> None:
+    def rows(self) -> list[Row]:
+        if not self.metrics.exists():
+            return []
+        *whole, _torn = self.metrics.read_bytes().split(
+            b"\n"
+        )  # A kill can cut the last line short.
+        with parsing(self.metrics):
+            return [json.loads(line) for line in whole]
+
+    def scored_rows(self) -> list[Row]:
+        """A finished run's rows, with the final scores added to the last."""
+        *earlier, last = self.rows() or [{}]
+        scores = flattened(read_json(self.scores))
+        return [*earlier, last | {f"eval/{name}": score for name, score in scores.items()}]
+
+    def read_scores_before(self) -> Scores | None:
+        return read_json(self.scores_before) if self.scores_before.exists() else None
+
+    @contextlib.contextmanager
+    def awaiting_mended_data(self, fault: type[Exception]) -> Iterator[None]:
+        """A run that asks for its data to be mended must take it when it has been."""
+        try:
+            yield
+        except fault as error:
+            replace_file(self.data_error, f"{error}\n".encode(errors="replace"))
+            raise
+
+    def results(self) -> list[str]:
+        """The digests of the models that this run has handed back, trained in place."""
+        return read_json(self.identity).get("results", []) if self._has_begun() else []
+
+    def add_result(self, digest: str) -> None:
+        if digest not in (known := self.results()):
+            write_json(self.identity, read_json(self.identity) | {"results": [*known, digest]})
+
+    def create(self, inputs: Inputs, spec: Any) -> None:
         """A run that starts again, killed before its first checkpoint, keeps its version."""
         version = read_json(self.identity)["format_version"] if self._has_begun() else None
         identity = {"format_version": version or FORMAT_VERSION}
         write_json(self.identity, identity | {"data": inputs.data, "models": inputs.models})
-        spec.save(self.path)
+        if isinstance(spec, ModelSpec):
+            spec.save(self.path)
+        else:  # Only its own code can open a user's module.
+            (self.path / "model.json").unlink(missing_ok=True)
         self.scores_before.unlink(missing_ok=True)
         self.image_cache.unlink(missing_ok=True)
 
@@ -150,26 +206,33 @@ class RunFolder:
         """Whether no model that this run started from has been replaced, as far as is known."""
         return not (self._replaced_models(inputs) or read_json(self.identity).get("replaced"))
 
-    def begin(self, launch: Launch, inputs: Inputs, scores_before: Scores | None) -> None:
+    def begin(self, found: Assessment, inputs: Inputs, scores_before: Scores | None) -> None:
         """Records what is about to train, and drops the results that it will outdate."""
         self.report.unlink(missing_ok=True)
         self.scores.unlink(missing_ok=True)
         if scores_before:
             write_json(self.scores_before, scores_before)
-        elif launch.outdated:
+        elif found.outdated:
             self.scores_before.unlink(missing_ok=True)
-        inputs.split_file(launch.splits.division).write(self.path)
+        inputs.split_file(found.splits.division).write(self.path)
         identity = read_json(self.identity)
         identity |= {} if self.began_with(inputs) else {"replaced": True}
         models = identity.get("models", {}) | inputs.models
         write_json(self.identity, identity | {"data": inputs.data, "models": models})
-        replace_file(self.config, to_yaml(launch.config).encode())
+        replace_file(self.config, to_yaml(found.config).encode())
         self.data_error.unlink(missing_ok=True)
 
-    def _replaced(self, inputs: Inputs, splits: Splits, mended: bool) -> list[str]:
-        is_same = mended or self._has_same_data(inputs, splits)
-        models = [f"its {key} has been replaced" for key in self._replaced_models(inputs)]
-        return models if is_same else ["its training pairs were different", *models]
+    def _refuse(self, reasons: list[str], config: TrainConfig, *, may_accept: bool) -> None:
+        if not reasons:
+            return
+        workdir, init, accept = "--workdir", f"--init {self.path}", "--accept_changes"
+        if config.from_python:
+            workdir, init, accept = "workdir", "", "accept_changes=True"
+        hint = f", with {init} to build on its model" if init and latest_step(self.path) else ""
+        hint += f"; or add {accept} to go on with this run all the same" if may_accept else ""
+        raise UserError(
+            f"{self.path} holds a different run ({'; '.join(reasons)}): use another {workdir}{hint}"
+        )
 
     def _has_same_data(self, inputs: Inputs, splits: Splits) -> bool:
         data = read_json(self.identity)["data"]  # Before version 3, it was without the holdout.
@@ -213,5 +276,5 @@ class RunFolder:
 
 
 def _comparable(config: TrainConfig) -> dict[str, Any]:
-    settings = flatten(dataclasses.asdict(config))
+    settings = as_settings(config)
     return settings | {"init": config.init and os.path.normpath(config.init)}

@@ -4,10 +4,13 @@ import dataclasses
 import functools
 
 from siglip_jax.checkpoints.digest import model_digest
+from siglip_jax.data.arrays import Batches, Ready, ReadySources
+from siglip_jax.data.batches import require_usable_pair
 from siglip_jax.data.division import Division
 from siglip_jax.data.mixture import mix
-from siglip_jax.data.sources import fingerprint, open_run_sources
+from siglip_jax.data.sources import Source, fingerprint, open_run_sources
 from siglip_jax.data.splits import RunSources, Splits
+from siglip_jax.errors import require
 from siglip_jax.evaluation.config import read_eval_config
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.folder.own_data import division_of
@@ -15,10 +18,17 @@ from siglip_jax.train.folder.split_file import SplitFile
 
 
 class Inputs:
-    def __init__(self, config: TrainConfig):
-        self.sources = _open_sources(config)
+    def __init__(
+        self,
+        config: TrainConfig,
+        dataset: Source | None = None,
+        evaluation: Source | None = None,
+        origin: str | None = None,
+    ):
+        """The others stand for the config's `data.source`, `data.eval_source` and `init`."""
+        self.sources = _open_sources(config, dataset, evaluation)
         self.whole = mix(self.sources.train, list(config.data.weights.values()))
-        self._init, self._model_names = config.init, model_names(config)
+        self._init, self._model_names = origin or config.init, model_names(config)
 
     @functools.cached_property
     def data(self) -> str:
@@ -67,18 +77,31 @@ def model_names(config: TrainConfig) -> dict[str, str]:
         "model.tokenizer": config.model.tokenizer,
         "loss.teacher": config.loss.teacher,
     }
+    for number, entry in enumerate(config.objective):
+        names[f"objective.{number}.teacher"] = (
+            entry.get("teacher") if isinstance(entry, dict) else None
+        )
     return {key: name for key, name in names.items() if name}
 
 
-def _open_sources(config: TrainConfig) -> RunSources:
+def _open_sources(
+    config: TrainConfig, dataset: Source | None, evaluation: Source | None
+) -> RunSources:
     """A benchmark brings its own classes and prompts; `data.eval_source` may say where it is."""
     data = config.data
-    if not config.eval_config:
-        return open_run_sources(data, limit=config.eval_limit)
-    benchmark = read_eval_config(config.eval_config)
-    benchmark = dataclasses.replace(
-        benchmark,
-        source=data.eval_source or benchmark.source,
-        tfds_dir=benchmark.tfds_dir or data.tfds_dir,
-    )
-    return open_run_sources(data, benchmark.open(), config.eval_limit)
+    if config.eval_config:
+        require(not evaluation, "eval_config needs data.eval_source as a path, or unset")
+        benchmark = read_eval_config(config.eval_config)
+        source, tfds_dir = data.eval_source or benchmark.source, benchmark.tfds_dir or data.tfds_dir
+        evaluation = dataclasses.replace(benchmark, source=source, tfds_dir=tfds_dir).open()
+    sources = open_run_sources(data, evaluation, config.eval_limit, dataset=dataset)
+    for scored in sources.evaluated:
+        require(not isinstance(scored, Batches), "data.eval_source needs len() and indexing")
+        if isinstance(scored, Ready):
+            require(
+                isinstance(dataset, Ready), "data.eval_source has arrays, but the source has not"
+            )
+        else:
+            require_usable_pair(scored)  # now, rather than after the last step
+    kind = ReadySources if isinstance(dataset, Ready) else RunSources
+    return kind(sources.config, sources.train, sources.tests, sources.evaluation, sources.limit)

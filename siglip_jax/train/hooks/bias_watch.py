@@ -1,33 +1,49 @@
-"""Flags an abrupt, lasting move at the bias, which points to a change in the data.
+"""Flags an abrupt, lasting shift at the bias, which points to a change in the data.
 
 A learned b moves by about the learning rate a step at most, so it cannot jump. What can:
 
-- The balancing bias, b − ln(negative sum / positive sum), to which the gradient pulls b.
-- The pull: both gradient sums together. Towers that learn fast restore the balance within a few
+- The balancing bias, b − ln(negative sum / positive sum), at which b would have no gradient.
+- Both gradient sums together. Towers that learn fast restore the balance within a few
   steps, but the sums stay high for as long as the new pairs are harder than the old.
 - The loss. A mispaired caption adds at most 1 to a gradient sum, but far more to this.
 
 Alarms depend on the logged rows alone, so a resumed run raises the same ones.
 """
 
+import logging
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from siglip_jax.train.hooks.metrics_file import Row
+from siglip_jax.train.hooks.hook import Hook, Row
 from siglip_jax.train.plan import Plan
 
-# A move has lasted when it spans this many rows and steps. It is set against twice as many.
+if TYPE_CHECKING:
+    from siglip_jax.train.loop import Run
+
+# A shift has lasted when it spans this many rows and steps. It is set against twice as many.
 ROWS, STEPS = 5, 40
 BIAS_FLOOR = 1.0  # in logits
-RISE_FLOOR = math.log(1.25)  # of the pull and the loss, whose fall is learning, however sudden
-NOISES = 2.5  # standard deviations of one row, which is 4.5 standard errors of the move
+RISE_FLOOR = math.log(1.25)  # of the sums and the loss, whose fall is learning, however sudden
+NOISES = 2.5  # standard deviations of one row, which is 4.5 standard errors of the shift
 NOISE_ROWS = 40
+
+logger = logging.getLogger(__name__)
+
+
+class BiasWatch(Hook):
+    lead_host_only = True
+
+    def on_log(self, run: "Run", row: Row) -> None:
+        if found := alarm(run.history, row, run.plan):
+            logger.warning(describe(found))
+            row |= found
 
 
 def alarm(earlier: Sequence[Row], row: Row, plan: Plan) -> Row:
-    """What to add to `row` if it confirms a move: the first logged step of that, and its size."""
+    """What to add to `row` if it confirms a shift: the first logged step of that, and its size."""
     rows = _undisturbed(earlier, row, plan)
     after = _last(rows, ROWS, STEPS)
     before = _last(rows[: len(rows) - len(after)], 2 * ROWS, 2 * STEPS)
@@ -36,21 +52,22 @@ def alarm(earlier: Sequence[Row], row: Row, plan: Plan) -> Row:
     bias, *rises = (_jump(level, len(before), len(after)) for level in _levels(rows))
     if abs(bias) < BIAS_FLOOR and max(rises) < RISE_FLOOR:
         return {}
-    bias, pull, loss = (_levels(after).mean(axis=1) - _levels(before).mean(axis=1)).tolist()
+    bias, sums, loss = (_levels(after).mean(axis=1) - _levels(before).mean(axis=1)).tolist()
     return {
         "alarm/since": after[0]["step"],
         "alarm/bias": bias,
-        "alarm/pull": math.exp(pull),
+        "alarm/gradient_sums": math.exp(sums),
         "alarm/loss": math.exp(loss),
     }
 
 
 def describe(row: Row) -> str:
     """A row's alarm in words."""
+    sums = row.get("alarm/gradient_sums") or row["alarm/pull"]  # as older runs have stored it
     return (
         f"The data may have changed near step {row['alarm/since']:,}: "
         f"balancing bias {row['alarm/bias']:+.2f}, "
-        f"gradient sums × {row['alarm/pull']:.2f}, loss × {row['alarm/loss']:.2f}"
+        f"gradient sums × {sums:.2f}, loss × {row['alarm/loss']:.2f}"
     )
 
 
@@ -59,7 +76,7 @@ def _undisturbed(earlier: Sequence[Row], row: Row, plan: Plan) -> list[Row]:
     rows, later, regime = [], row, _regime(row, plan)
     for one in [row, *earlier[: -3 * STEPS - 1 : -1]]:
         # The rate rises in the warm-up, and when a resume stretches the schedule.
-        rate_rose = one["learning_rate"] < later["learning_rate"]
+        rate_rose = one.get("learning_rate", 0) < later.get("learning_rate", 0)
         if rate_rose or _regime(one, plan) != regime or "alarm/since" in one:
             break
         later = one
@@ -69,9 +86,8 @@ def _undisturbed(earlier: Sequence[Row], row: Row, plan: Plan) -> list[Row]:
 
 
 def _regime(row: Row, plan: Plan) -> tuple[float, ...]:
-    loss, finished = plan.config.loss, row["step"] - 1
-    has_resets = loss.bias_policy == "reset" or loss.scale_policy == "dynamic"
-    resets = finished // loss.policy_every if has_resets else 0
+    finished = row["step"] - 1
+    resets = plan.objective.lead.resets_before(finished)
     return row["batch_size"], resets, plan.at(finished).config.patch_drop
 
 
@@ -84,7 +100,7 @@ def _last(rows: list[Row], count: int, steps: int) -> list[Row]:
 
 
 def _levels(rows: list[Row]) -> np.ndarray:
-    """[3, rows]: the balancing bias, and the logarithms of the pull and the loss."""
+    """[3, rows]: the balancing bias, and the logarithms of the gradient sums and the loss."""
     keys = "bias", "negative_gradient", "positive_gradient", "loss"
     bias, negative, positive, loss = np.array([[row[key] for key in keys] for row in rows]).T
     balancing = bias - np.log(-negative / positive)
@@ -93,11 +109,11 @@ def _levels(rows: list[Row]) -> np.ndarray:
 
 def _jump(values: np.ndarray, before: int, after: int) -> float:
     """How far the last `after` values lie from the `before` ahead of them. It is 0 unless the
-    move holds throughout, and neither noise nor the trend so far explains it."""
+    shift holds throughout, and neither noise nor the trend so far explains it."""
     old = values[-after - before : -after]
-    moves = values[-after:] - old.mean()
-    size, direction = abs(moves.mean()), np.sign(moves.mean())
-    holds = all(direction * np.median(part) > size / 2 for part in np.array_split(moves, ROWS))
+    shifts = values[-after:] - old.mean()
+    size, direction = abs(shifts.mean()), np.sign(shifts.mean())
+    holds = all(direction * np.median(part) > size / 2 for part in np.array_split(shifts, ROWS))
     early, late = (half.mean() for half in np.array_split(old, 2))
     noise = np.diff(values[:-after][-max(before, NOISE_ROWS) :]).std() / math.sqrt(2)
     # The trend is carried on to the middle of `after`.

@@ -1,4 +1,4 @@
-"""The record of a run: `metrics.jsonl`, and the same rows as TensorBoard events."""
+"""Writing each logged row to `metrics.jsonl`, and as TensorBoard events."""
 
 import json
 import math
@@ -10,53 +10,34 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from siglip_jax.checkpoints.files import parsing, read_json
-from siglip_jax.evaluation.scores import flattened
-from siglip_jax.storage import Path
 from siglip_jax.storage.writing import GrowingFile
-from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.loop import Run
 
-Row = dict[str, Any]
 
+class MetricsFile(Hook):
+    """Continues a run's log. Rows beyond its checkpoint are dropped: those steps will run again."""
 
-class MetricsLog:
-    """Continues a run's log from `step`. Later rows are dropped: those steps will run again."""
+    lead_host_only = True
 
-    def __init__(self, folder: RunFolder, step: int):
-        self.rows = [row for row in read_rows(folder.metrics) if row["step"] <= step]
-        self._lines = GrowingFile(folder.metrics, b"".join(map(_line, self.rows)))
-        folder.tensorboard.mkdir(exist_ok=True)
+    def start(self, run: Run) -> None:
+        self._lines = GrowingFile(run.folder.metrics, b"".join(map(_line, run.history)))
+        run.folder.tensorboard.mkdir(exist_ok=True)
         restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets rows from here on.
         self._events = GrowingFile(
-            folder.tensorboard / f"events.out.tfevents.{time.time():.6f}",
-            _event(file_version="brain.Event:2") + _event(step=step + 1, session_log=restart),
+            run.folder.tensorboard / f"events.out.tfevents.{time.time():.6f}",
+            _event(file_version="brain.Event:2") + _event(step=run.step + 1, session_log=restart),
         )
 
-    def add(self, row: Row) -> None:
+    def on_log(self, run: Run, row: Row) -> None:
         finite = {name: value for name, value in row.items() if math.isfinite(value)}
-        self.rows.append(dict.fromkeys(row) | finite)  # JSON has no NaN, so null stands for it.
-        self._lines.append(_line(self.rows[-1]))
+        self._lines.append(_line(dict.fromkeys(row) | finite))  # JSON has no NaN, but has null.
         values = [Summary.Value(tag=k, simple_value=v) for k, v in finite.items() if k != "step"]
         self._events.append(_event(step=row["step"], summary=Summary(value=values)))
 
-    def flush(self) -> None:
+    def flush(self, run: Run) -> None:
         self._lines.flush()
         self._events.flush()
-
-
-def read_rows(path: Path) -> list[Row]:
-    if not path.exists():
-        return []
-    *whole, _torn = path.read_bytes().split(b"\n")  # A kill can cut the last line short.
-    with parsing(path):
-        return [json.loads(line) for line in whole]
-
-
-def scored_rows(folder: RunFolder) -> list[Row]:
-    """A finished run's rows, with the final scores added to the last."""
-    *earlier, last = read_rows(folder.metrics) or [{}]
-    scores = flattened(read_json(folder.scores))
-    return [*earlier, last | {f"eval/{name}": score for name, score in scores.items()}]
 
 
 def _line(row: Row) -> bytes:

@@ -1,20 +1,21 @@
 """A progress bar on a terminal, and an occasional line in a log file."""
 
-import contextlib
 import time
-from typing import Any
 
 from rich import progress
 from rich.console import Console
 
-from siglip_jax.train.hooks.metrics_file import Row
+from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.loop import Run
 
 LINE_SECONDS = 20
 
 
-class ProgressBar(contextlib.AbstractContextManager):
-    def __init__(self, step: int, steps: int, visible: bool):
-        self._console = Console(stderr=True, quiet=not visible)
+class ProgressBar(Hook):
+    lead_host_only = True
+
+    def start(self, run: Run) -> None:
+        self._console = Console(stderr=True)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
@@ -24,20 +25,27 @@ class ProgressBar(contextlib.AbstractContextManager):
             refresh_per_second=2,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("compiling", total=steps, completed=step)
+        self._task = self._bar.add_task("compiling", total=run.plan.steps, completed=run.step)
         self._printed = 0.0
         self._bar.start()
 
-    def show(self, step: int, row: Row | None) -> None:
-        self._bar.update(self._task, completed=step, description=_describe(row) if row else None)
-        task = self._bar.tasks[0]
-        is_due = task.finished or time.monotonic() > self._printed + LINE_SECONDS
-        if row and self._bar.disable and is_due:
-            self._printed = time.monotonic()
-            left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
+    def after_step(self, run: Run) -> None:
+        self._bar.update(self._task, completed=run.step)
+
+    def on_log(self, run: Run, row: Row) -> None:
+        self._bar.update(self._task, description=_describe(row))
+        step, task = row["step"], self._bar.tasks[0]
+        is_due = step == task.total or time.monotonic() > self._printed + LINE_SECONDS
+        if self._bar.disable and is_due:
+            self._printed, seconds = time.monotonic(), step < run.plan.steps and task.time_remaining
+            left = f"  {seconds:.0f} s left" if seconds else ""
             self._console.out(f"step {step}/{task.total}  {task.description}{left}")
 
-    def __exit__(self, *_: Any) -> None:
+    def flush(self, run: Run) -> None:
+        if run.ending:
+            self.close()
+
+    def close(self) -> None:
         self._bar.stop()
 
 

@@ -1,29 +1,24 @@
-"""The hook that reads each step's metrics, a step late, so that the devices never wait for it."""
+"""Reading each step's metrics, a step late so that no device waits, and making the logged rows."""
 
 import contextlib
-import logging
+import math
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
 from siglip_jax.errors import UserError
-from siglip_jax.train.hooks import bias_watch
-from siglip_jax.train.feed.batch import Batch
-from siglip_jax.train.feed.feed import Feed
+from siglip_jax.train.hooks.hook import Hook, Row
 from siglip_jax.train.loop import Run
-from siglip_jax.train.hooks.metrics_file import MetricsLog, Row
-from siglip_jax.train.objective import Metrics
-from siglip_jax.train.plan import Plan
-from siglip_jax.train.hooks.progress import ProgressBar
+from siglip_jax.train.objectives.term import Metrics
 from siglip_jax.train.sizing.throughput import Peak
+
+if TYPE_CHECKING:
+    from siglip_jax.train.feed.feed import Feed
 
 # Enough for fp16's loss scale to fall from its highest value to 1.
 MAX_SKIPPED_IN_A_ROW = 30
-
-logger = logging.getLogger(__name__)
 
 
 class _Finish:
@@ -57,90 +52,81 @@ class _Step(NamedTuple):
     earliest: float  # a time before it can have begun
 
 
-class Recorder:
-    def __init__(
-        self,
-        plan: Plan,
-        feed: Feed,
-        log: MetricsLog | None,
-        bar: ProgressBar,
-        score: Callable[[Run], dict[str, float]],
-    ):
-        """`log` is None on all hosts but the lead."""
-        self._plan, self._feed, self._log, self._bar, self._score = plan, feed, log, bar, score
-        self._peak = Peak(plan)
-        self._unread: _Step | None = None
-        self._running: object = None
+class Recorder(Hook):
+    """It comes first among the hooks, and calls their `on_log`."""
+
+    def __init__(self, feed: "Feed"):
+        self._feed = feed
+        self._last: _Step | None = None
+        self._is_read = True
+
+    def start(self, run: Run) -> None:
+        self._peak = Peak(run.plan) if run.plan.network.counts_flops else None
         self._called = time.perf_counter()
         self._start_interval(self._called)
 
-    def __call__(self, run: Run, batch: Batch, metrics: Metrics) -> None:
-        config, self._running = self._plan.config, metrics["loss"]
-        is_scored = config.eval_every and run.step % config.eval_every == 0
-        has_row = is_scored or run.step in (1, self._plan.steps) or run.step % config.log_every == 0
-        finish = _Finish(metrics["loss"]) if has_row else None
+    def after_step(self, run: Run) -> None:
+        assert run.batch
+        plan, loss = run.plan, run.metrics["loss"]
+        intervals = plan.config.log_every, plan.config.eval_every
+        has_row = run.step in (1, plan.steps) or any(n and run.step % n == 0 for n in intervals)
+        finish = _Finish(loss) if has_row else None
         earliest, self._called = self._called, time.perf_counter()
-        self._read()
-        self._unread = _Step(
-            run.step, len(batch.valid), run.step_bytes, run.step_flops, metrics, finish, earliest
-        )
-        if is_scored and run.step < self._plan.steps:
-            self._read(lambda: self._score(run))
-        elif metrics["loss"].is_ready():  # type: ignore[attr-defined]
-            self._read()
+        self.read(run)
+        flops = plan.network.step_flops(plan.at(run.step - 1), run.batch)
+        size, memory = len(run.batch.valid), run.step_bytes
+        self._last = _Step(run.step, size, memory, flops, run.metrics, finish, earliest)
+        self._is_read = False
+        if loss.is_ready():  # type: ignore[attr-defined]
+            self.read(run)
 
-    def flush(self) -> None:
-        """Puts every finished step on record."""
-        self._read()
-        if self._log:
-            self._log.flush()
+    def flush(self, run: Run) -> None:
+        self.read(run)
+        if run.stopped_early and self._last and not self._last.finish:  # The last step has a row.
+            self._log(run, self._last, time.perf_counter())
 
-    def _read(self, score: Callable[[], dict[str, float]] | None = None) -> None:
-        step, self._unread = self._unread, None
-        if step is None:
+    def read(self, run: Run) -> None:
+        """Waits for the last step, and logs it if it is due."""
+        if (step := self._last) is None or self._is_read:
             return
-        self._check_recovering(step.number, int(step.metrics.pop("skipped_in_a_row")))
+        self._is_read = True
+        _check_recovering(run, step.number, int(step.metrics["skipped_in_a_row"]))
         self._pairs += step.batch_size
         self._flops += step.flops
-        row = None
         if step.finish:
-            values = {name: value.item() for name, value in jax.device_get(step.metrics).items()}
-            finished = step.finish.time()
-            # A busy host may have noticed the step before only after this one.
-            started = self._started if self._started < finished else step.earliest
-            row = self._row(step, values, finished - started)
-            row |= {f"eval/{name}": value for name, value in (score() if score else {}).items()}
-            if self._log:
-                if alarm := bias_watch.alarm(self._log.rows, row, self._plan):
-                    logger.warning(bias_watch.describe(alarm))
-                self._log.add(row | alarm)
-            self._start_interval(time.perf_counter() if score else finished)
-        self._bar.show(step.number, row)
+            self._log(run, step, step.finish.time())
 
-    def _check_recovering(self, step: int, skipped: int) -> None:
-        nothing_learnt = skipped == self._plan.steps and self._plan.compute.dtype != "float16"
-        if skipped >= MAX_SKIPPED_IN_A_ROW or nothing_learnt:
-            raise UserError(
-                f"steps {step - skipped + 1} to {step} were all non-finite, and none was applied: "
-                "try a lower optimizer.learning_rate, in a new --workdir"
-            )
-
-    def _row(self, step: _Step, values: Row, seconds: float) -> Row:
+    def _log(self, run: Run, step: _Step, finished: float) -> None:
+        # A busy host may have noticed the step before only after this one.
+        seconds = finished - (self._started if self._started < finished else step.earliest)
         # The host waits for a batch while the devices are a step behind, so it has its own clock.
-        waited = self._feed.seconds_waited - self._waited
-        input_wait = waited / (time.perf_counter() - self._last_read)
-        return {
-            "step": step.number,
-            "loss": values.pop("loss"),
-            **values,
-            "batch_size": step.batch_size,
-            "memory_mib": step.memory_bytes / 2**20,
-            "pairs_per_second": self._pairs / seconds,
-            "mfu": self._peak.share(self._flops / seconds, self._running),
-            "input_wait": input_wait,
-        }
+        input_wait = (self._feed.seconds_waited - self._waited) / (time.perf_counter() - self._read)
+        row: Row = {"step": step.number, "loss": None} | as_numbers(step.metrics)
+        row |= {"batch_size": step.batch_size, "memory_mib": step.memory_bytes / 2**20}
+        row |= {"pairs_per_second": self._pairs / seconds, "input_wait": input_wait}
+        if self._peak:
+            row["mfu"] = self._peak.utilisation(self._flops / seconds, run.metrics["loss"])
+        for hook in run.hooks:
+            hook.on_log(run, row)
+        run.history.append({k: v if math.isfinite(v) else None for k, v in row.items()})
+        was_scored = any(name.startswith("eval/") for name in row)
+        self._start_interval(time.perf_counter() if was_scored else finished)
 
     def _start_interval(self, start: float) -> None:
-        self._started, self._last_read = start, time.perf_counter()
+        self._started, self._read = start, time.perf_counter()
         self._waited = self._feed.seconds_waited
         self._pairs, self._flops = 0, 0.0
+
+
+def as_numbers(metrics: Metrics) -> Row:
+    shown = {name: value for name, value in metrics.items() if name != "skipped_in_a_row"}
+    return {name: value.item() for name, value in jax.device_get(shown).items()}
+
+
+def _check_recovering(run: Run, step: int, skipped: int) -> None:
+    nothing_learnt = skipped == run.plan.steps and run.plan.compute.dtype != "float16"
+    if skipped >= MAX_SKIPPED_IN_A_ROW or nothing_learnt:
+        raise UserError(
+            f"steps {step - skipped + 1} to {step} were all non-finite, and none was applied: "
+            "try a lower optimizer.learning_rate, in a new --workdir"
+        )

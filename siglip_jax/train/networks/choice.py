@@ -16,7 +16,6 @@ from siglip_jax.models.config import ModelConfig, TextTowerConfig
 from siglip_jax.models.presets import PRESETS
 from siglip_jax.models.weights import resize_positions
 from siglip_jax.train.config.schema import TextSizes, TowerSizes, TrainConfig
-from siglip_jax.train.config.loss import LossConfig
 
 # Learning a tokenizer takes time in proportion to its sample, and a small one needs little text.
 CAPTIONS_PER_TOKEN, MAX_TOKENIZER_SAMPLE = 20, 200_000
@@ -62,7 +61,7 @@ def starting_model(config: TrainConfig, source: Source) -> tuple[ModelSpec, dict
         model = ModelConfig(model.image, text)
     trained = init.image if init else image_backbone
     image = ImageSpec(model.image.size, trained.resample if trained else "bilinear")
-    return ModelSpec(model, image, tokenizer), weights | _from_teacher(config.loss)
+    return ModelSpec(model, image, tokenizer), weights
 
 
 def _backbones(config: TrainConfig) -> tuple[Backbone | None, Backbone | None]:
@@ -106,13 +105,6 @@ def _fitted(
 ) -> TextTowerConfig:
     """A new tower for an existing tokenizer, whose length alone can be changed."""
     return dataclasses.replace(text, length=wanted.length or length, vocab_size=vocab_size)
-
-
-def _from_teacher(loss: LossConfig) -> dict[str, Any]:
-    starts = {"log_scale": loss.scale, "bias": loss.bias}
-    taught = [name for name, start in starts.items() if start == "teacher"]
-    teacher = read_model(str(loss.teacher))[1] if taught else {}
-    return {name: teacher[name] for name in taught}
 
 
 def _changed(tower: Any, sizes: TowerSizes) -> Any:

@@ -1,7 +1,7 @@
 """A user's own NNX module as a network to train."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,8 @@ def with_arrays(state: nnx.State, arrays: dict[str, Any]) -> nnx.State:
 class UserModule:
     """Its floating-point arrays are trained and stored in float32, whatever it computes in."""
 
+    counts_flops: ClassVar[bool] = False  # XLA would count a scanned layer once.
+
     def __init__(self, module: nnx.Module, example: dict[Tower, Any]):
         """`example` holds a few rows of each tower's input."""
         self._graph, state = nnx.split(module)
@@ -44,7 +46,8 @@ class UserModule:
         self._parameters = {n for n in named_arrays(module, nnx.Param) if _is_float(arrays[n])}
         for name in SCALE_AND_BIAS:
             require(
-                not hasattr(module, name) or (name in self._parameters and arrays[name].shape == ()),
+                not hasattr(module, name)
+                or (name in self._parameters and arrays[name].shape == ()),
                 f"the model's `{name}` must be a scalar nnx.Param, since the logits use it as "
                 "exp(log_scale) · cosine + bias; rename it if it is anything else",
             )
@@ -68,7 +71,9 @@ class UserModule:
         self, model: nnx.Module, tower: Tower, inputs: Any, keys: Keys, valid: Array | None = None
     ) -> tuple[Array, Weights]:
         graph, state = nnx.split(model)
-        key = jax.random.key(0) if keys is None else jax.random.fold_in(keys[0], TOWERS.index(tower))
+        key = (
+            jax.random.key(0) if keys is None else jax.random.fold_in(keys[0], TOWERS.index(tower))
+        )
         model = nnx.merge(graph, _reseeded(state, key))  # a copy, which the call may change
         if keys is None:
             model.eval()
@@ -83,8 +88,8 @@ class UserModule:
         }
         return embeddings, running
 
-    def step_flops(self, plan: Any, batch: Any) -> None:
-        return None
+    def step_flops(self, plan: Any, batch: Any) -> float:
+        return 0
 
     def _checked_width(self, example: dict[Tower, Any]) -> int:
         def embedded(tower: Tower, weights: Weights, inputs: Any) -> Array:
@@ -93,7 +98,7 @@ class UserModule:
         widths = set()
         for tower, inputs in example.items():
             result = jax.eval_shape(functools.partial(embedded, tower), self.shapes, inputs)
-            rows, shape = len(jax.tree.leaves(inputs)[0]), getattr(result, "shape", ())
+            rows, shape = len(jax.tree.leaves(inputs)[0]), list(getattr(result, "shape", []))
             require(
                 len(shape) == 2 and shape[0] == rows,
                 f"encode_{tower} must give one array of [rows, width], but for {rows} rows it "

@@ -1,6 +1,6 @@
 """What the step asks of the model that it trains."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import jax
 from flax import nnx
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 class Network(Protocol):
     """A model without its arrays. Those are flat and named, and include "log_scale" and "bias"."""
+
+    counts_flops: ClassVar[bool]
 
     @property
     def width(self) -> int:
@@ -43,5 +45,5 @@ class Network(Protocol):
         not padding, batch norms use the batch's own statistics.
         """
 
-    def step_flops(self, plan: "Plan", batch: "Batch") -> float | None:
-        """None if they cannot be counted."""
+    def step_flops(self, plan: "Plan", batch: "Batch") -> float:
+        """0 unless it `counts_flops`."""

@@ -11,13 +11,13 @@ import xxhash
 from flax import nnx
 
 from siglip_jax.checkpoints.formats import read_spec
+from siglip_jax.checkpoints.runs import model_weights
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.arrays import Ready
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.records import Source
 from siglip_jax.errors import UserError, require
 from siglip_jax.inference import Model
-from siglip_jax.models.lora import merge_adapters
 from siglip_jax.sharding import on_host
 from siglip_jax.storage import Path
 from siglip_jax.train.config.schema import ModelChoice, TrainConfig
@@ -56,6 +56,7 @@ class Start:
     """A model that the config describes. It is built on the devices, and kept in the run folder."""
 
     origin: str | None = None  # the MODEL that it was loaded from, if the config does not say
+    trains_in_place = False
     reads_files = True  # It has a way to prepare pictures and strings.
     tokenizer: Any = None  # if that is known before the data is
 
@@ -68,8 +69,12 @@ class Start:
 
     def open(self, config: TrainConfig, source: Source, resuming: Path | None = None) -> Opened:
         has_tokens = config.init or config.model.tokenizer or config.model.text_tower
-        require(has_tokens or not isinstance(source, Ready), "arrays of tokens need model.tokenizer")
-        spec, weights = (ModelSpec.load(resuming), {}) if resuming else starting_model(config, source)
+        require(
+            has_tokens or not isinstance(source, Ready), "arrays of tokens need model.tokenizer"
+        )
+        spec, weights = (
+            (ModelSpec.load(resuming), {}) if resuming else starting_model(config, source)
+        )
         return Opened(Towers(spec.config), spec, weights)
 
     def digest(self) -> str | None:
@@ -81,6 +86,8 @@ class Start:
 
 
 class _Loaded(Start):
+    trains_in_place = True
+
     def __init__(self, model: Model):
         self._model, self.origin, self.tokenizer = model, model.origin, model.spec.tokenizer
 
@@ -98,11 +105,12 @@ class _Loaded(Start):
         return self._model.fingerprint
 
     def update(self, weights: Arrays) -> None:
-        own = {name: a for name, a in weights.items() if not name.startswith("objective/")}
-        self._model.set_weights(merge_adapters(on_host(own)))
+        self._model.set_weights(model_weights(on_host(weights)))
 
 
 class _Module(Start):
+    trains_in_place = True
+
     def __init__(self, module: nnx.Module, image_size: int | None, tokenizer: Any):
         for method in ("encode_image", "encode_text"):
             require(hasattr(module, method), f"{type(module).__name__} has no method {method}")
@@ -111,21 +119,24 @@ class _Module(Start):
         elif tokenizer and not hasattr(tokenizer, "strips_prompts"):
             tokenizer = _taking_prompts(tokenizer)
         self._module, self.tokenizer = module, tokenizer
+        self._arrays: Arrays = {}
         self.reads_files = bool(image_size and tokenizer)
         self._spec = Preprocessing(ImageSpec(image_size) if image_size else None, tokenizer)
 
     def settings(self, chosen: Settings) -> Settings:
-        if refused := [key for key in TOWER_KEYS if key in chosen]:
+        usual = as_settings(TrainConfig(steps=1))
+        if refused := [key for key in TOWER_KEYS if chosen.get(key, usual[key]) != usual[key]]:
             raise UserError(
                 f"{refused[0]} applies only to the library's own towers; build it into your "
                 "module, or into an optax optimiser"
             )
         size = f" at {self._spec.image.size} px" if self._spec.image else ""
-        return {
-            "optimizer.kind": "adamw",
+        kind = chosen.get("optimizer.kind", "auto")
+        return chosen | {
+            "optimizer.kind": "adamw" if kind == "auto" else kind,
             "compute.share_captions": False,  # Its text tower may have dropout or a batch norm.
             "from_python": {"model": type(self._module).__name__ + size},
-        } | chosen
+        }
 
     def open(self, config: TrainConfig, source: Source, resuming: Path | None = None) -> Opened:
         if isinstance(source, Ready):
@@ -133,14 +144,19 @@ class _Module(Start):
         else:
             require(self.reads_files, "to read files, a module needs image_size= and tokenizer=")
             size = self._spec.image.size if self._spec.image else 0
-            images, tokens = np.zeros((2, size, size, 3), np.uint8), self._spec.tokenizer(["a", "b"])
+            images, tokens = (
+                np.zeros((2, size, size, 3), np.uint8),
+                self._spec.tokenizer(["a", "b"]),
+            )
+        arrays, self._arrays = self._arrays, {}
         network = UserModule(self._module, {"image": images, "text": tokens})
-        return Opened(network, self._spec, {} if resuming else on_host(named_arrays(self._module)))
+        return Opened(network, self._spec, {} if resuming else arrays)
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_128()
-        for name, array in sorted(named_arrays(self._module).items()):
-            digest.update(f"{name}{array.shape}".encode() + on_host(array).tobytes())
+        """Keeps the arrays for `open`, in which the hosts cannot exchange them."""
+        digest, self._arrays = xxhash.xxh3_128(), on_host(named_arrays(self._module))
+        for name, array in sorted(self._arrays.items()):
+            digest.update(f"{name}{array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
 
     def update(self, weights: Arrays) -> None:

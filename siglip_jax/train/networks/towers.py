@@ -1,7 +1,7 @@
 """The library's own towers as a network to train."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 from jax import Array
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Towers:
+    counts_flops: ClassVar[bool] = True
     config: ModelConfig
 
     @property

@@ -64,7 +64,9 @@ class Contrastive(Term):
         return step // self.policy_every if self.scale_policy == "dynamic" else 0
 
     def _teachers(self, name: str) -> Values:
-        from siglip_jax.checkpoints.formats import read_model  # The step runs without its libraries.
+        from siglip_jax.checkpoints.formats import (
+            read_model,  # The step runs without its libraries.
+        )
 
         return {name: float(read_model(str(self.teacher))[1][name])}
 

@@ -33,7 +33,9 @@ class Distillation(Term):
         return distillation_loss(x.images, x.texts, x.scale, x.bias, x.extra, **x.pairing)
 
     def prepare(self, plan: "Plan", feed: "Feed") -> Callable[["Batch"], Teacher]:
-        from siglip_jax.checkpoints.formats import read_model  # The step runs without its libraries.
+        from siglip_jax.checkpoints.formats import (
+            read_model,  # The step runs without its libraries.
+        )
         from siglip_jax.train.state import place, with_shardings
 
         spec, stored = read_model(self.teacher)
@@ -47,8 +49,12 @@ class Distillation(Term):
 
         teacher, rows = Towers(read_spec(self.teacher).config), row_sharding(plan.mesh)
         images, texts, scalar = (
-            jax.ShapeDtypeStruct((len(batch.valid), teacher.width), plan.compute.dtype, sharding=rows),
-            jax.ShapeDtypeStruct((len(batch.tokens), teacher.width), plan.compute.dtype, sharding=rows),
+            jax.ShapeDtypeStruct(
+                (len(batch.valid), teacher.width), plan.compute.dtype, sharding=rows
+            ),
+            jax.ShapeDtypeStruct(
+                (len(batch.tokens), teacher.width), plan.compute.dtype, sharding=rows
+            ),
             jax.ShapeDtypeStruct((), "float32"),
         )
         return Teacher(images, texts, scalar, scalar), teacher.shapes  # type: ignore[arg-type]

@@ -94,4 +94,6 @@ def _checked(name: str, output: Array | TermOutput, x: TermInput) -> TermOutput:
     for key, value in state.items():
         is_known = key in x.state and jnp.shape(value) == x.state[key].shape
         require(is_known, f"the term {name} gave a state {key!r} unlike any of its init_state")
-    return TermOutput(loss, metrics, {k: jnp.asarray(v, x.state[k].dtype) for k, v in state.items()})
+    return TermOutput(
+        loss, metrics, {k: jnp.asarray(v, x.state[k].dtype) for k, v in state.items()}
+    )

@@ -36,7 +36,9 @@ class Pairwise(Contrastive):
         super().__post_init__()
         is_finite = not isinstance(self.bias, float) or math.isfinite(self.bias)
         require(is_finite, "loss.bias must be finite")
-        require((self.bias, self.bias_policy) != ("none", "reset"), "there is no loss.bias to reset")
+        require(
+            (self.bias, self.bias_policy) != ("none", "reset"), "there is no loss.bias to reset"
+        )
         if self.negatives == "all":
             require(self.keep is None, "loss.keep needs loss.negatives")
         else:

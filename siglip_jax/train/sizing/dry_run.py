@@ -9,22 +9,22 @@ import jax
 
 from siglip_jax.checkpoints.formats import read_spec, refuse_export
 from siglip_jax.hardware import local_chip
-from siglip_jax.inference.runtime import TOWERS, Tower
+from siglip_jax.inference.runtime import TOWERS
 from siglip_jax.models.config import ModelConfig
-from siglip_jax.models.weights import weight_shapes
 from siglip_jax.sharding import training_mesh
 from siglip_jax.target import Target
-from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.cluster import join_cluster
-from siglip_jax.train.sizing.collectives import Transfer, transfers
 from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.feed.image_cache import may_cache
-from siglip_jax.train.networks.mesh_model import largest_batch, trace_tower
 from siglip_jax.train.networks.choice import model_config
+from siglip_jax.train.networks.mesh_model import largest_batch, trace_tower
+from siglip_jax.train.networks.towers import Towers
+from siglip_jax.train.objectives.objective import Objective
 from siglip_jax.train.plan import Plan
+from siglip_jax.train.sizing.collectives import Transfer, transfers
 from siglip_jax.train.state import abstract_state, with_shardings
 from siglip_jax.train.step import jit_step, memory_needs
-from siglip_jax.train.sizing.throughput import step_flops
 
 
 class Compiled(NamedTuple):
@@ -53,27 +53,29 @@ def dry_run(config: TrainConfig, target: Target | None = None) -> Needs:
     if config.init:
         refuse_export(config.init)
     model = model_config(config, read_spec(config.init).config if config.init else None)
-    teacher = read_spec(str(config.loss.teacher)).config if config.loss.distils else None
     plan = plan_for(config, model, target)
-    state, batch = abstract_state(plan), abstract_batch(plan, teacher.width if teacher else None)
+    state, batch = abstract_state(plan), abstract_batch(plan, model)
+    extras = {name: term.abstract_extra(plan, batch) for name, term in plan.objective.terms.items()}
+    batch = batch._replace(extras={name: extra for name, (extra, _) in extras.items()})
+    kept = with_shardings(plan, [arrays for _, arrays in extras.values()])
     step = lower_step(plan, batch, target)
-    taught = with_shardings(plan, weight_shapes(teacher)) if teacher else None
     needs = Needs(
         plan=plan,
         parameters=_count(state.weights),
         trained_parameters=_count(plan.trained(state.weights)),
-        step_flops=step_flops(plan, batch),
+        step_flops=plan.network.step_flops(plan, batch),
         fused_attention="__cudnn$fmha" in step.as_text(),
-        resident_bytes=_bytes_per_device((state, batch, taught)),
+        resident_bytes=_bytes_per_device((state, batch, kept)),
     )
     steps = [step]
     if config.patch_drop and config.unmasked_finish:
         steps.append(lower_step(plan.at(plan.steps), batch, target))
-    towers = {tower: _lower(trace_tower(plan, tower, state.weights), plan) for tower in TOWERS}
+    inputs = {tower: largest_batch(plan, model, tower) for tower in TOWERS}
+    towers = [(_lower(trace_tower(plan, t, state.weights, x), plan), x) for t, x in inputs.items()]
     if target and not target.can_compile:
         return needs
     try:
-        return needs._replace(compiled=_compile(plan, steps, towers, target))
+        return needs._replace(compiled=_compile(steps, towers, target))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -83,7 +85,11 @@ def dry_run(config: TrainConfig, target: Target | None = None) -> Needs:
 def plan_for(config: TrainConfig, model: ModelConfig, target: Target | None) -> Plan:
     chip, devices = (target.chip, target.devices) if target else (local_chip(), None)
     mesh = training_mesh(config.compute.fsdp, devices)
-    return Plan(config, model, mesh, chip, cached_images=may_cache(config))
+    objective, cached = (
+        Objective(config.loss.terms(config.objective)),
+        may_cache(config, model.width, 0),
+    )
+    return Plan(config, Towers(model), objective, mesh, chip, cached_images=cached)
 
 
 def lower_step(plan: Plan, batch: Any, target: Target | None) -> jax.stages.Lowered:
@@ -96,16 +102,15 @@ def _lower(traced: jax.stages.Traced, plan: Plan) -> jax.stages.Lowered:
 
 
 def _compile(
-    plan: Plan,
     steps: list[jax.stages.Lowered],
-    towers: dict[Tower, jax.stages.Lowered],
+    towers: list[tuple[jax.stages.Lowered, jax.ShapeDtypeStruct]],
     target: Target | None,
 ) -> Compiled:
     options = target.compiler_options if target else None
     compiled = [step.compile(options) for step in steps]
     evaluation = [
-        memory_needs(program.compile(options))[1] + _bytes_per_device(largest_batch(plan, tower))
-        for tower, program in towers.items()
+        memory_needs(program.compile(options))[1] + _bytes_per_device(inputs)
+        for program, inputs in towers
     ]
     return Compiled(
         max(memory_needs(step)[1] for step in compiled),

@@ -1,4 +1,4 @@
-"""How much arithmetic a step needs, and how much the devices could do."""
+"""How much arithmetic the devices could do."""
 
 import time
 
@@ -6,31 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from siglip_jax.models.flops import image_flops, input_flops, text_flops
 from siglip_jax.models.layers import precision_for
-from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.plan import Plan
 
 # Small products fit between the interruptions of a busy machine, and large ones fill a large one.
 CPU_SIZES, ACCELERATOR_SIZES = (512, 1024, 2048, 4096), (4096, 8192)
 SECONDS_PER_SIZE = 0.05
 LONG_ENOUGH = 0.004  # seconds for one product, beyond which a larger one is no faster
-SUSPECT_SHARE = 0.8  # of a measured peak: more than training reaches
+SUSPECT_UTILISATION = 0.8  # of a measured peak: more than training reaches
 FIRST_RECHECK = 60.0  # seconds
-
-
-def step_flops(plan: Plan, batch: Batch) -> float:
-    """Model FLOPs: each product, and each gradient of it that is needed. None is counted twice."""
-    model, compute, adapters = plan.model, plan.compute, bool(plan.config.lora_rank)
-    passes = 2 if adapters else 3  # Under LoRA the kernels get no gradient.
-    text = passes * text_flops(model) - input_flops(model.text, compute, adapters)
-    image = 0 if plan.cached_images else image_flops(model, compute)
-    # A ResNet has no layers that take adapters.
-    is_locked = plan.config.lock_image or (adapters and model.image.kind == "resnet")
-    if not is_locked:
-        image = passes * image - input_flops(model.image, compute, adapters)
-    loss = (2 if is_locked else 3) * 2 * len(batch.valid) ** 2 * model.width
-    return len(batch.images) * image + len(batch.tokens) * text + loss
 
 
 def peak_flops(plan: Plan) -> float:
@@ -53,12 +37,12 @@ class Peak:
         self._began, self._recheck_after = time.monotonic(), FIRST_RECHECK
         self._rechecked_rate = 0.0
 
-    def share(self, rate: float, running: object) -> float:
-        """Of the peak, for `rate` FLOPs a second. A measurement first waits for `running`."""
+    def utilisation(self, rate: float, running: object) -> float:
+        """For `rate` FLOPs a second. A measurement of the peak first waits for `running`."""
         if _stated_tflops(self._plan):
             return rate / self._flops
         age = time.monotonic() - self._began
-        is_suspect = rate > max(SUSPECT_SHARE * self._flops, 1.1 * self._rechecked_rate)
+        is_suspect = rate > max(SUSPECT_UTILISATION * self._flops, 1.1 * self._rechecked_rate)
         if is_suspect or age > self._recheck_after:
             jax.block_until_ready(running)
             self._flops = max(self._flops, peak_flops(self._plan))

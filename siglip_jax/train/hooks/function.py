@@ -1,0 +1,26 @@
+"""A plain function of (step, metrics) as a hook."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from siglip_jax.sharding import gather_json
+from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.hooks.recorder import Recorder, as_numbers
+from siglip_jax.train.loop import Run
+
+
+class FunctionHook(Hook):
+    """Waits for each step, so that the run ends exactly where the function returns True."""
+
+    def __init__(self, function: Callable[[int, Row], Any], recorder: Recorder):
+        self._function, self._recorder = function, recorder
+
+    def after_step(self, run: Run) -> bool:
+        self._recorder.read(run)
+        row = run.history[-1] if run.history and run.history[-1]["step"] == run.step else {}
+        answer = self._function(run.step, row | as_numbers(run.metrics))
+        # A function that ends in a call, as in `lambda ...: file.write(...)`, asks for nothing.
+        is_true = np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and bool(answer)
+        return any(gather_json(is_true))

@@ -1,0 +1,143 @@
+"""One launch of a run: its inputs, checked against its folder, and its first state."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from siglip_jax.checkpoints.files import write_json
+from siglip_jax.checkpoints.runs import latest_step, set_aside_damaged
+from siglip_jax.checkpoints.saving import Checkpoints
+from siglip_jax.data.arrays import Ready
+from siglip_jax.errors import UserError
+from siglip_jax.evaluation.scores import Scores
+from siglip_jax.sharding import failing_together, gather_json, training_mesh
+from siglip_jax.storage.lock import sole_writer
+from siglip_jax.train.cluster import is_lead_host, on_lead_host
+from siglip_jax.train.config.arguments import Arguments
+from siglip_jax.train.config.schema import ClusterConfig
+from siglip_jax.train.config.user_optimizer import program_digest
+from siglip_jax.train.config_file import to_yaml
+from siglip_jax.train.feed.feed import Feed
+from siglip_jax.train.feed.image_cache import current_cache, may_cache
+from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.checkpoints import restore
+from siglip_jax.train.hooks.evaluation import Scorer
+from siglip_jax.train.loop import Run
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import abstract_state, create_state
+
+logger = logging.getLogger(__name__)
+
+
+class Launch:
+    """Every host must make the same calls. Nothing is written before `first_state`."""
+
+    def __init__(self, arguments: Arguments, folder: RunFolder, stack: contextlib.ExitStack):
+        """`stack` is to hold the folder's lock."""
+        self.folder, self._start = folder, arguments.start
+        self.check_lock: Callable[[], None] | None = None
+        digest = self._start.digest()
+        with failing_together():
+            config, self._inputs = arguments.open_inputs(folder.as_begun(arguments.config))
+            if is_lead_host():
+                self.check_lock = stack.enter_context(sole_writer(folder.path))
+        with failing_together():  # Only now has any earlier trainer finished writing.
+            self._is_own_result = digest in folder.results()
+            if digest and not self._is_own_result:
+                self._inputs.models["model"] = digest
+            self._found = found = folder.assess(config, self._inputs, arguments.accept_changes)
+            self.step, source = found.step, found.splits.train
+            resuming = folder.path if self.step else None
+            network, spec, self._given = self._start.open(found.config, source, resuming)
+            pictures = None if isinstance(source, Ready) else source.size
+            self.plan = Plan(
+                *(found.config, network, arguments.objective, training_mesh(config.compute.fsdp)),
+                optimizer=arguments.optimizer,
+                cached_images=may_cache(config, network.width, pictures),
+                starts_with_bias="bias" in self._given,
+            )
+            self.scorer = Scorer(spec, found.splits)
+            if arguments.optimizer:
+                self._check_optimizer(arguments.accept_changes)
+        self._check_hosts_agree(digest)
+        if self.step:
+            on_lead_host(set_aside_damaged, folder.path)
+            self.step = gather_json(latest_step(folder.path))[0]
+        is_finished = folder.is_finished(found.config, self.step) and not found.outdated
+        self.is_finished: bool = gather_json(is_finished)[0]
+
+    def first_state(self, checkpoints: Checkpoints) -> tuple[Run, list[Any] | None]:
+        """Also where each host stood in the data."""
+        plan, folder = self.plan, self.folder
+        if not self.is_finished and (summary := self._found.splits.division.describe()):
+            logger.info(summary)
+        self._before = self._scores_before_again() if self.step and self._found.outdated else None
+        if not self.step:
+            on_lead_host(folder.create, self._inputs, self.scorer.spec)
+            given, self._given = self._given, {}  # a second copy of the weights
+            return Run(plan, folder, create_state(plan, given)), None
+        logger.info("Resuming from step %d", self.step)
+        state, progress = restore(checkpoints, plan, self.step)
+        with failing_together():
+            history = [row for row in folder.rows() if row["step"] <= self.step]
+        run = Run(plan, folder, state, self.step, history, batch_size=progress["batch_size"])
+        return run, progress["positions"]
+
+    def begin(self, run: Run, feed: Feed | None) -> None:
+        """Records the launch, and does the work on a trained model that precedes the first step."""
+        folder, config = self.folder, self.plan.config
+        on_lead_host(folder.begin, self._found, self._inputs, self._before)
+        if run.step == 0 and config.init and config.init_text:
+            logger.info("Evaluating %s", self._start.origin or config.init)
+            on_lead_host(write_json, folder.scores_before, self.scorer.evaluate(run).scores)
+        if feed and self.plan.cached_images:
+            model, source = self.scorer.model(run), self._found.splits.train
+            feed.cache = current_cache(folder.image_cache, model, source, mended=self._found.mended)
+
+    def hand_back(self, run: Run) -> None:
+        """A model that was trained in place must be able to resume the run that changed it."""
+        if self._start.trains_in_place:
+            self._start.update(run.state.weights)
+            on_lead_host(self.folder.add_result, self._start.digest())
+
+    def _check_optimizer(self, accept_changes: bool) -> None:
+        """A longer run may well have a longer schedule, so only one of equal length is compared."""
+        plan = self.plan
+        key = (
+            f"optimizer (for {plan.steps} steps, JAX {jax.__version__}, optax {optax.__version__})"
+        )
+        trained = plan.trained(abstract_state(plan).weights)
+        self._inputs.models[key] = program_digest(plan.optimizer, trained)
+        if not accept_changes:
+            self.folder.refuse_replaced(plan.config, self._inputs)
+
+    def _check_hosts_agree(self, digest: str | None) -> None:
+        found = self._found
+        mine = {
+            "config": to_yaml(dataclasses.replace(found.config, cluster=ClusterConfig())),
+            "training pairs": self._inputs.data,
+            "held-out pictures": sum(found.splits.division.withheld),
+            "starting weights": digest,
+            "run folder": [found.step, found.mended, found.outdated],
+        }
+        lead, *others = gather_json(mine)
+        for host, theirs in enumerate(others, 1):
+            if differing := [name for name in lead if theirs[name] != lead[name]]:
+                raise UserError(f"hosts 0 and {host} do not see the same {differing[0]}")
+
+    def _scores_before_again(self) -> Scores | None:
+        """The starting model's, on today's pairs; or None if that model is no longer at hand."""
+        plan, folder, given = self.plan, self.folder, None
+        is_at_hand = folder.began_with(self._inputs) and not self._is_own_result
+        if folder.scores_before.exists() and is_at_hand:
+            with contextlib.suppress(UserError):
+                given = self._start.open(plan.config, self._found.splits.train).weights
+        if not all(gather_json(given is not None)):
+            return None
+        logger.info("Evaluating the starting model again, since the evaluation pairs have changed")
+        return self.scorer.evaluate(Run(plan, folder, create_state(plan, given or {}))).scores
