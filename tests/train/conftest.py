@@ -1,8 +1,11 @@
 import csv
+import functools
 
+import jax
 import pytest
 
 from siglip_jax.data.sources import open_source
+from siglip_jax.sharding import training_mesh
 
 collect_ignore = ["launch.py"]  # a program
 
@@ -19,3 +22,13 @@ def table(tmp_path_factory):
             (folder / f"{record.index}.bmp").write_bytes(content)
             writer.writerow([f"{record.index}.bmp", record.texts[0]])
     return str(folder / "pairs.csv")
+
+
+@pytest.fixture(scope="module")
+def two_devices():
+    """For runs in this process. Eight cost far more."""
+    with pytest.MonkeyPatch.context() as patch:
+        two = functools.partial(training_mesh, devices=jax.devices()[:2])
+        patch.setattr("siglip_jax.train.launch.training_mesh", two)
+        patch.setattr(jax, "device_count", lambda: 2)
+        yield

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 
+from siglip_jax.checkpoints.integrity import DamagedCheckpoint
 from siglip_jax.checkpoints.saving import Checkpoints
+from siglip_jax.errors import UserError
 from siglip_jax.train.feed.feed import Feed
 from siglip_jax.train.hooks.hook import Hook
 from siglip_jax.train.loop import Run
@@ -47,7 +49,13 @@ def restore(checkpoints: Checkpoints, plan: Plan, step: int) -> tuple[TrainState
     """The state, sharded for today's devices; and the last batch size and the data's positions."""
     shapes = abstract_state(plan)
     named = _named_arrays(shapes)
-    weights, arrays, progress = checkpoints.restore(step, shapes.weights, named)
+    try:
+        weights, arrays, progress = checkpoints.restore(step, shapes.weights, named)
+    except DamagedCheckpoint as error:  # The launch has just read it, and found it sound.
+        raise UserError(
+            f"the checkpoint of step {step} has the arrays of another kind of optimiser, model or "
+            "term: use another workdir"
+        ) from error
     structure = jax.tree.structure(shapes._replace(weights={}))
     return jax.tree.unflatten(structure, map(arrays.get, named))._replace(weights=weights), progress
 
