@@ -58,8 +58,8 @@ def described(value: Any) -> Any:
         return list(map(described, value))
     if isinstance(value, functools.partial):
         return described([value.func, *value.args, value.keywords])
-    if hasattr(value, "__qualname__"):
-        return f"{value.__module__}:{value.__qualname__}"
+    if hasattr(value, "__qualname__"):  # Its module may be `__main__` in one launch only.
+        return value.__qualname__
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         return xxhash.xxh3_64_hexdigest(array.tobytes()) if array.ndim else array.item()
