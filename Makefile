@@ -19,9 +19,9 @@ test: install
 local-tests: install
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not parity and not slurm$(if $(CAN_ISOLATE), and not bucket)"
 
-# Through the real clients to a bucket server, in a network namespace that has only loopback.
+# Through the real clients to a bucket and to trackers, in a network namespace that has only loopback.
 bucket: install
-	tests/isolated.sh $(BIN)/pytest -n 2 --dist loadgroup --quiet tests/bucket
+	tests/isolated.sh $(BIN)/pytest -n 2 --dist loadgroup --quiet tests/bucket tests/trackers
 
 lint: install
 	$(BIN)/ruff check
