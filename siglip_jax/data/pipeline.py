@@ -14,6 +14,8 @@ from grain.experimental import ThreadPrefetchDatasetIterator
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.loading import Loader, Rows
+from siglip_jax.data.mixture import parts_of
+from siglip_jax.data.negatives import Negatives
 from siglip_jax.data.order.sampling import Position, Sampler
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
@@ -40,6 +42,7 @@ class TrainBatch(NamedTuple):
     names: list[str]
     skipped: list[tuple[str, str]]  # the name of each unusable record, and the reason
     position: Position  # of this host, after this batch
+    negatives: Negatives | None = None  # if a `negative_column` is named
 
 
 def training_batches(
@@ -69,14 +72,15 @@ def training_batches(
     spec = image_spec if decode else None
     with contextlib.ExitStack() as jobs:
 
-        def start_job(target: Any) -> Job:
-            return jobs.enter_context(Job(target, config.workers))
+        def start_job(target: Any, threads_only: bool = False) -> Job:
+            return jobs.enter_context(Job(target, config.workers, threads_only=threads_only))
 
         sampler = Sampler(train, config, batch_size, seed, host, hosts, start_job)
         if positions:
             sampler.restore(positions)
         loader = Loader(train, config, spec, tokenizer, former_pixels=sampler.former_pixels)
-        batches = _Batches(sampler, start_job(loader), spec, jobs.pop_all())
+        loaders = start_job(loader, not all(part.suits_workers for part in parts_of(train)[0]))
+        batches = _Batches(sampler, loaders, spec, jobs.pop_all())
     _unclosed.add(result := _within_skip_rate(batches.prefetched(), screen, config.max_skip_rate))
     return result
 
@@ -129,10 +133,14 @@ class _Batches:
         return {}
 
     def _finish(self, begun: _Begun) -> TrainBatch:
-        *arrays, names, skipped = zip(*(call.result() for call in begun.calls), strict=True)
+        *arrays, names, skipped, negatives = zip(
+            *(call.result() for call in begun.calls), strict=True
+        )
         pixels = self._arrays.hand_over(begun.pixels) if self._arrays and begun.pixels else None
         lists = (list(itertools.chain(*parts)) for parts in (names, skipped))
-        return TrainBatch._make([pixels, *map(np.concatenate, arrays), *lists, begun.position])
+        joined = negatives[0] and Negatives._make(map(np.concatenate, zip(*negatives, strict=True)))
+        fields = pixels, *map(np.concatenate, arrays), *lists, begun.position, joined
+        return TrainBatch._make(fields)
 
 
 def _within_skip_rate(
@@ -144,6 +152,8 @@ def _within_skip_rate(
     skipped, seen = SkipLog(keep=1), 0
     with contextlib.closing(batches):
         for batch in map(screen, batches):
+            if batch.negatives:
+                batch.negatives.valid[~batch.valid] = False
             seen += len(batch.valid)
             for name, reason in batch.skipped:
                 skipped.add(name, reason)

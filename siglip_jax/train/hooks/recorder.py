@@ -1,0 +1,132 @@
+"""Reading each step's metrics, a step late so that no device waits, and making the logged rows."""
+
+import contextlib
+import math
+import threading
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+
+from siglip_jax.errors import UserError
+from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.loop import Run
+from siglip_jax.train.objectives.term import Metrics
+from siglip_jax.train.sizing.throughput import Peak
+
+if TYPE_CHECKING:
+    from siglip_jax.train.feed.feed import Feed
+
+# Enough for fp16's loss scale to fall from its highest value to 1.
+MAX_SKIPPED_IN_A_ROW = 30
+
+
+class _Finish:
+    """When the devices finished a step. By the time that it is read, they may be deep in the next,
+    which would then seem to have taken no time."""
+
+    def __init__(self, result: jax.Array):
+        self._noted: float | None = None
+        if result.is_ready():  # type: ignore[attr-defined]
+            self._noted = time.perf_counter()
+        else:
+            threading.Thread(target=self._wait, args=[result], daemon=True).start()
+
+    def time(self) -> float:
+        """Of a step that is known to be over."""
+        return self._noted or time.perf_counter()
+
+    def _wait(self, result: jax.Array) -> None:
+        with contextlib.suppress(RuntimeError):  # The step's failure is raised when it is read.
+            result.block_until_ready()
+            self._noted = time.perf_counter()
+
+
+class _Step(NamedTuple):
+    number: int
+    batch_size: int
+    memory_bytes: int
+    flops: float
+    metrics: Metrics
+    finish: _Finish | None  # of a step that gets a row
+    earliest: float  # a time before it can have begun
+
+
+class Recorder(Hook):
+    """It comes first among the hooks, and calls their `on_log`."""
+
+    def __init__(self, feed: "Feed"):
+        self._feed = feed
+        self._last: _Step | None = None
+        self._is_read = True
+
+    def start(self, run: Run) -> None:
+        self._peak = Peak(run.plan) if run.plan.network.counts_flops else None
+        self._called = time.perf_counter()
+        self._start_interval(self._called)
+
+    def after_step(self, run: Run) -> None:
+        assert run.batch
+        plan, loss = run.plan, run.metrics["loss"]
+        intervals = plan.config.log_every, plan.config.eval_every
+        has_row = run.step in (1, plan.steps) or any(n and run.step % n == 0 for n in intervals)
+        finish = _Finish(loss) if has_row else None
+        earliest, self._called = self._called, time.perf_counter()
+        self.read(run)
+        flops = plan.network.step_flops(plan.at(run.step - 1), run.batch)
+        size, memory = len(run.batch.valid), run.step_bytes
+        self._last = _Step(run.step, size, memory, flops, run.metrics, finish, earliest)
+        self._is_read = False
+        if loss.is_ready():  # type: ignore[attr-defined]
+            self.read(run)
+
+    def flush(self, run: Run) -> None:
+        self.read(run)
+        if run.stopped_early and self._last and not self._last.finish:  # The last step has a row.
+            self._log(run, self._last, time.perf_counter())
+
+    def read(self, run: Run) -> None:
+        """Waits for the last step, and logs it if it is due."""
+        if (step := self._last) is None or self._is_read:
+            return
+        self._is_read = True
+        _check_recovering(run, step.number, int(step.metrics["skipped_in_a_row"]))
+        self._pairs += step.batch_size
+        self._flops += step.flops
+        if step.finish:
+            self._log(run, step, step.finish.time())
+
+    def _log(self, run: Run, step: _Step, finished: float) -> None:
+        # A busy host may have noticed the step before only after this one.
+        seconds = finished - (self._started if self._started < finished else step.earliest)
+        # The host waits for a batch while the devices are a step behind, so it has its own clock.
+        input_wait = (self._feed.seconds_waited - self._waited) / (time.perf_counter() - self._read)
+        row: Row = {"step": step.number, "loss": None} | as_numbers(step.metrics)
+        row |= {"batch_size": step.batch_size, "memory_mib": step.memory_bytes / 2**20}
+        row |= {"pairs_per_second": self._pairs / seconds, "input_wait": input_wait}
+        if self._peak:
+            row["mfu"] = self._peak.utilisation(self._flops / seconds, run.metrics["loss"])
+        for hook in run.hooks:
+            hook.on_log(run, row)
+        run.history.append({k: v if math.isfinite(v) else None for k, v in row.items()})
+        was_scored = any(name.startswith("eval/") for name in row)
+        self._start_interval(time.perf_counter() if was_scored else finished)
+
+    def _start_interval(self, start: float) -> None:
+        self._started, self._read = start, time.perf_counter()
+        self._waited = self._feed.seconds_waited
+        self._pairs, self._flops = 0, 0.0
+
+
+def as_numbers(metrics: Metrics) -> Row:
+    shown = {name: value for name, value in metrics.items() if name != "skipped_in_a_row"}
+    return {name: value.item() for name, value in jax.device_get(shown).items()}
+
+
+def _check_recovering(run: Run, step: int, skipped: int) -> None:
+    nothing_learnt = skipped == run.plan.steps and run.plan.compute.dtype != "float16"
+    if skipped >= MAX_SKIPPED_IN_A_ROW or nothing_learnt:
+        raise UserError(
+            f"steps {step - skipped + 1} to {step} were all non-finite, and none was applied: "
+            "try a lower optimizer.learning_rate, in a new --workdir"
+        )
