@@ -98,7 +98,8 @@ class Tracker(Hook, abc.ABC):
                 return
             # No launch follows a finished one, so that waits for as long as rows get through.
             if not self._results or len(self._unsent) == waiting:
-                return self._warn("is too slow to wait for, and its run may be incomplete")
+                self._warn("is too slow to wait for, and its run may be incomplete")
+                return
 
     def _work(self, active: Any, config_yaml: str, opened: Future[None]) -> None:
         try:
@@ -110,7 +111,8 @@ class Tracker(Hook, abc.ABC):
             if not active:
                 with contextlib.suppress(Exception):  # It may have got half way.
                     self._end("failed")
-            return opened.set_exception(error)
+            opened.set_exception(error)
+            return
         opened.set_result(None)
         while not self._closing.wait(SEND_SECONDS):
             self._attempt(self._send_unsent, last_step)

@@ -50,15 +50,13 @@ class WandB(Tracker):
         self._plotted = {"step", "_timestamp"}
         # Offline, there is no server to say what earlier launches logged.
         logged = self._stored if self._run.offline else self._run.summary
-        self._position = {"id": self._run.id, "step": logged.get("step", 0)}
-        return self._run.id, self._position["step"]
+        self._last_step = logged.get("step", 0)
+        return self._run.id, self._last_step
 
     def _send_rows(self, rows: list[Row]) -> None:
         for row in rows:
             self._log(row)
-        self._position["step"] = rows[-1]["step"]
-        if self._run.offline:
-            write_json(self._file, self._position)
+        self._last_step = rows[-1]["step"]
 
     def _send_results(self, step: int, scores: dict[str, float], report: Path) -> None:
         import wandb
@@ -69,10 +67,9 @@ class WandB(Tracker):
     def _end(self, ending: Ending) -> None:
         if ending == "preempted":
             self._run.mark_preempting()
-        was_online = not (self._run.offline or self._run.disabled)
         self._run.finish(exit_code=int(ending != "finished"))
-        if was_online:  # The next launch may not be.
-            write_json(self._file, self._position)
+        if not self._run.disabled:  # Only now: a kill loses the rows that W&B has buffered.
+            write_json(self._file, {"id": self._run.id, "step": self._last_step})
 
     def _log(self, row: Row) -> None:
         """Against a `step` of our own: W&B's moves on whenever the user logs anything."""
