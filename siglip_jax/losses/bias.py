@@ -1,4 +1,4 @@
-"""Where to start the sigmoid loss's bias, so that matches and non-matches pull equally hard."""
+"""Where to start the sigmoid loss's bias, so that matches' and non-matches' gradients cancel."""
 
 import dataclasses
 import math
@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
 from siglip_jax.losses.pairs import Pairs, Tile
 from siglip_jax.losses.rows import Rows
-from siglip_jax.losses.sigmoid import losses_and_errors
 from siglip_jax.losses.sums import Sums
 
 _TOLERANCE = 2e-6
@@ -66,7 +65,7 @@ def calibrate_bias(
         ValueError: if every pair matches, or none does. Under `jit`, where ids and masks are not
             known while tracing, the result is NaN instead.
     """
-    bias, solvable = run_on_devices(_calibrated, *checked_pairs(image, text, scale, 0.0, **options))
+    bias, solvable = run_on_devices(_calibrated, checked_pairs(image, text, scale, 0.0, **options))
     if not isinstance(solvable, jax.core.Tracer) and not solvable:
         raise ValueError("calibrating needs both matching and non-matching pairs in the batch")
     return bias
@@ -82,12 +81,12 @@ class _Search(NamedTuple):
 
 def _by_label(tile: Tile, values: Array) -> Array:
     """[Σ over the matches, Σ over the other valid pairs]."""
-    labels = tile.match, tile.valid & ~tile.match
-    return jnp.stack([jnp.where(label, values, 0).sum() for label in labels])
+    return jnp.stack([values.sum(where=label) for label in (tile.match, tile.valid & ~tile.match)])
 
 
 def _error_sums(tile: Tile) -> Sums:
-    _, errors = losses_and_errors(tile)
+    """By label, the probabilities given to the wrong answer, and their derivatives."""
+    errors = jax.nn.sigmoid(jnp.where(tile.match, -tile.logits, tile.logits))
     return Sums((_by_label(tile, errors), _by_label(tile, errors * (1 - errors))))
 
 
@@ -104,26 +103,26 @@ def _calibrated(pairs: Pairs) -> tuple[Array, Array]:
     def step(search: _Search) -> _Search:
         bias = search.bias
         sums = dataclasses.replace(pairs, bias=bias).sum(_error_sums)
-        errors, slopes = pairs.ring.sum(sums.total)
+        errors, derivatives = pairs.ring.sum(sums.total)
         # Newton's method on the *logarithm* of the sums' ratio, which is nearly linear in b.
         excess = jnp.where(errors[0] == errors[1], 0, jnp.log(errors[1] / errors[0]))
         low = jnp.where(excess < 0, bias, search.low)
         high = jnp.where(excess > 0, bias, search.high)
-        newton = bias - excess / (slopes / errors).sum()
-        moved = jnp.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
-        moved = jnp.where(jnp.abs(excess) > _TOLERANCE, moved, bias + 0 * excess)  # keeps a NaN
-        done = ~(jnp.abs(moved - bias) > _TOLERANCE * jnp.maximum(1, jnp.abs(bias)))
-        return _Search(moved, low, high, done, search.passes + 1)
+        newton = bias - excess / (derivatives / errors).sum()
+        updated = jnp.where((low <= newton) & (newton <= high), newton, (low + high) / 2)
+        updated = jnp.where(jnp.abs(excess) > _TOLERANCE, updated, bias + 0 * excess)  # keeps a NaN
+        done = ~(jnp.abs(updated - bias) > _TOLERANCE * jnp.maximum(1, jnp.abs(bias)))
+        return _Search(updated, low, high, done, search.passes + 1)
 
     counts = pairs.sum(lambda tile: Sums(_by_label(tile, jnp.ones_like(tile.logits)))).total
     matches, others = pairs.ring.sum(counts)
     solvable = (matches > 0) & (others > 0)
     prior = jnp.log(matches / others)
-    # No similarity is further from zero than `reach`, so the root is no further from the prior.
+    # No similarity is further from zero than `radius`, so the root is no further from the prior.
     scale = pairs.ring.sum(jnp.abs(pairs.scale)) / pairs.ring.size
-    reach = scale * length_bound(pairs.images) * length_bound(pairs.texts) + 1
+    radius = scale * length_bound(pairs.images) * length_bound(pairs.texts) + 1
     if pairs.texts.offsets is not None:
-        reach += pairs.ring.sum(jnp.nanmax(jnp.abs(pairs.texts.offsets)))
-    start = _Search(prior, prior - reach, prior + reach, ~solvable)
+        radius += pairs.ring.sum(jnp.nanmax(jnp.abs(pairs.texts.offsets)))
+    start = _Search(prior, prior - radius, prior + radius, ~solvable)
     found = lax.while_loop(lambda s: ~s.done & (s.passes < _MAX_PASSES), step, start)
     return jnp.where(solvable, found.bias, jnp.nan), solvable

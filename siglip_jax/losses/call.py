@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from siglip_jax import hardware
 from siglip_jax.errors import UserError
 from siglip_jax.losses.pairs import Backend, Pairs
-from siglip_jax.losses.placement import AxisName, Placement, find_placement
+from siglip_jax.losses.placement import AxisName, find_ring
 from siglip_jax.losses.rows import check_sides_agree, checked_rows, checked_scalar
 from siglip_jax.losses.sums import vary, varying_axes
 
@@ -46,7 +46,7 @@ def checked_pairs(
     backend: Backend = "xla",
     /,
     **options: Unpack[Options],
-) -> tuple[Placement, Pairs]:
+) -> Pairs:
     """The batch as the caller holds it, and where it is."""
     if unknown := sorted(options.keys() - Options.__optional_keys__):
         raise TypeError(
@@ -60,7 +60,7 @@ def checked_pairs(
     images = checked_rows("image", image, options.get("image_ids"), masks[0])
     texts = checked_rows("text", text, options.get("text_ids"), masks[1])
     check_sides_agree(images, texts)
-    placement = find_placement(
+    ring = find_ring(
         images, texts, options.get("axis_name"), options.get("mesh"), options.get("local", False)
     )
 
@@ -77,19 +77,25 @@ def checked_pairs(
         texts = texts._replace(offsets=jnp.asarray(offsets, wide))
         if texts.offsets.shape != (texts.length,):
             raise ValueError(f"bias_offsets must hold one number for each of {texts.length} texts")
-    return placement, Pairs(
+    return Pairs(
         images._replace(embeddings=images.embeddings.astype(given)),
         texts._replace(embeddings=texts.embeddings.astype(given)),
         checked_scalar("scale", scale, wide),
         checked_scalar("bias", bias, wide),
         shared=None,
-        ring=placement.ring(),
+        ring=ring,
         normalize=options.get("normalize", True),
         precision=precision,
         tile_shape=(tile_size, tile_size) if tile_size else _default_tile_shape(backend, chip),
         backend=backend,
         chip=chip,
     )
+
+
+def checked_gamma(gamma: float) -> float:
+    if gamma < 0:
+        raise ValueError(f"focal_gamma must not be negative, got {gamma}")
+    return float(gamma)
 
 
 def _check_backend(backend: Backend, dtype: jnp.dtype, chip: hardware.Chip) -> None:
@@ -111,9 +117,9 @@ def _default_tile_shape(backend: Backend, chip: hardware.Chip) -> tuple[int, int
     return (1024, 1024) if chip.is_cpu else (8192, 4096)
 
 
-@functools.partial(jax.jit, static_argnames=("function", "placement", "settings"))
+@functools.partial(jax.jit, static_argnames=("function", "settings"))
 def run_on_devices(
-    function: Callable[..., Any], placement: Placement, pairs: Pairs, settings: tuple[Any, ...] = ()
+    function: Callable[..., Any], pairs: Pairs, settings: tuple[Any, ...] = ()
 ) -> Any:
     """`function(local pairs, *settings)` on every device. It must return the same on all."""
 
@@ -127,7 +133,7 @@ def run_on_devices(
         rows = jax.tree.map(lambda _: P(axes or None), (pairs.images, pairs.texts))
         return dataclasses.replace(specs, images=rows[0], texts=rows[1])
 
-    axes, mesh = placement
+    axes, mesh = pairs.ring.axes, pairs.ring.mesh
     if mesh is None:
         if axes and jax.sharding.get_abstract_mesh().explicit_axes:  # a partly manual `shard_map`
             pairs = jax.sharding.reshard(pairs, layout(()))

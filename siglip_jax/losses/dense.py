@@ -1,7 +1,6 @@
 """The same losses on whole logit matrices, with every derivative left to JAX.
 
-They take the keywords that all losses share. Use them for higher derivatives, or to start a loss
-of your own; memory grows with N·M.
+They take the keywords of `Options`. Use them for higher derivatives; memory grows with N·M.
 """
 
 from typing import Unpack
@@ -26,7 +25,7 @@ def dense_sigmoid_loss(
     >>> float(curvature(jnp.eye(4), jnp.eye(4), 0.0, 0.0))
     1.0
     """
-    return run_on_devices(_sigmoid, *checked_pairs(image, text, scale, bias, **options))
+    return run_on_devices(_sigmoid, checked_pairs(image, text, scale, bias, **options))
 
 
 def dense_softmax_loss(
@@ -40,7 +39,7 @@ def dense_softmax_loss(
 ) -> Array:
     """`softmax_loss` in plain JAX."""
     settings = checked_settings(focal_gamma, direction)
-    return run_on_devices(_softmax, *checked_pairs(image, text, scale, 0.0, **options), settings)
+    return run_on_devices(_softmax, checked_pairs(image, text, scale, 0.0, **options), settings)
 
 
 def _against_all(pairs: Pairs, queries: Rows, candidates: Rows) -> Tile:
@@ -57,7 +56,7 @@ def _sigmoid(pairs: Pairs) -> Array:
     return pairs.ring.sum(losses.sum(where=tile.valid)) / pairs.image_count()
 
 
-def _softmax(pairs: Pairs, gamma: float, shares: tuple[float, float]) -> Array:
+def _softmax(pairs: Pairs, gamma: float, weights: tuple[float, float]) -> Array:
     def one_way(queries: Rows, candidates: Rows) -> Array:
         tile = _against_all(pairs, queries, candidates)
         log_p = jax.nn.log_softmax(jnp.where(tile.valid, tile.logits, jnp.finfo(pairs.dtype).min))
@@ -67,4 +66,4 @@ def _softmax(pairs: Pairs, gamma: float, shares: tuple[float, float]) -> Array:
         return total / jnp.maximum(rows, 1)
 
     sides = pairs.images, pairs.texts
-    return shares[0] * one_way(*sides) + shares[1] * one_way(*sides[::-1])
+    return weights[0] * one_way(*sides) + weights[1] * one_way(*sides[::-1])

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
-from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
+from siglip_jax.losses.one_pass import LocalLoss, differentiable, sum_with_gradients
 from siglip_jax.losses.pairs import Pairs, Tile
 from siglip_jax.losses.rows import Rows, checked_rows, checked_scalar
 
@@ -45,7 +45,7 @@ def distillation_loss(
             only in that N ≠ M needs them.
         teacher: its embeddings are always normalised.
     """
-    placement, pairs = checked_pairs(image, text, scale, bias, **options)
+    pairs = checked_pairs(image, text, scale, bias, **options)
     teacher = lax.stop_gradient(Teacher(*teacher))
     images = checked_rows("teacher.image", teacher.image, None, None).embeddings
     texts = checked_rows("teacher.text", teacher.text, None, None).embeddings
@@ -58,10 +58,10 @@ def distillation_loss(
     teacher_scale = checked_scalar("teacher.scale", teacher.scale, pairs.dtype)
     teacher_bias = checked_scalar("teacher.bias", teacher.bias, pairs.dtype)
     pairs = pairs.with_statistics(images, texts, shared=(teacher_scale, teacher_bias))
-    return run_on_devices(_mean_loss, placement, pairs)
+    return run_on_devices(differentiable, pairs, (_local_loss,))[0]
 
 
-def _local_loss(pairs: Pairs) -> tuple[Array, None, Gradients | None]:
+def _local_loss(pairs: Pairs) -> LocalLoss:
     teacher_scale, teacher_bias = pairs.shared
 
     def unit(rows: Rows) -> Array:
@@ -80,9 +80,4 @@ def _local_loss(pairs: Pairs) -> tuple[Array, None, Gradients | None]:
         return divergence.sum(where=tile.valid), jnp.where(tile.valid, gradient, 0)
 
     ready = pairs.with_statistics(unit(pairs.images), unit(pairs.texts))
-    loss, gradients = sum_with_gradients(ready, pair_function, pairs.image_count())
-    return loss, None, gradients
-
-
-def _mean_loss(pairs: Pairs) -> Array:
-    return differentiable(_local_loss, pairs)[0]
+    return *sum_with_gradients(ready, pair_function, pairs.image_count()), None

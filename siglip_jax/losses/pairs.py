@@ -14,7 +14,7 @@ from siglip_jax.hardware import Chip
 from siglip_jax.losses.ring import Ring
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sums import Sums, vary, varying_axes
-from siglip_jax.losses.tiling import GpuTiling, Settle, TileFunction, Tiling
+from siglip_jax.losses.tiling import FinishStrip, TileFunction, Tiling
 
 Backend = Literal["xla", "hopper"]
 
@@ -53,7 +53,8 @@ class Pairs:
 
     def image_count(self) -> Array:
         """The valid images on all devices, but at least 1: the divisor of a mean."""
-        return jnp.maximum(self.ring.sum(self.images.valid_count()), 1)
+        valid = self.images.valid
+        return jnp.maximum(self.ring.sum(self.images.length if valid is None else valid.sum()), 1)
 
     def global_index(self, rows: Rows) -> Array:
         return self.ring.index() * rows.length + jnp.arange(rows.length, dtype=jnp.int32)
@@ -114,15 +115,18 @@ class Pairs:
 
         return self.sum_rows(of_rows)
 
-    def sum_rows(self, of_rows: TileFunction, settle: Settle = lambda _, sums: sums) -> Sums:
+    def sum_rows(
+        self, of_rows: TileFunction, finish_strip: FinishStrip = lambda _, sums: sums
+    ) -> Sums:
         """As `sum`, for a function that makes its own tiles."""
         images, texts = self.completed(self.images), self.completed(self.texts)
         height, width = self.tile_shape
         if self.ring.size == 1 and images.length <= height and texts.length <= width:
             total, per_image, per_text = of_rows(images)(texts)  # nothing to add up
-            return Sums(total, settle(images, per_image), jax.tree.map(jnp.transpose, per_text))
-        kind = GpuTiling if self.chip.is_gpu else Tiling
-        tiling = kind(of_rows, settle, images, texts, self.tile_shape)
+            return Sums(
+                total, finish_strip(images, per_image), jax.tree.map(jnp.transpose, per_text)
+            )
+        tiling = Tiling(of_rows, finish_strip, images, texts, self.tile_shape, self.chip.is_gpu)
         texts, zeros = vary((texts, tiling.zeros()), varying_axes(self))
         return tiling.finish(self.ring.turn(tiling.add_block, texts, zeros))
 

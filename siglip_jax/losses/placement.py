@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
@@ -15,21 +15,9 @@ from siglip_jax.losses.sums import varying_axes
 AxisName = Hashable | tuple[Hashable, ...]
 
 
-class Placement(NamedTuple):
-    """Rows are spread over `axes`. With a `mesh`, the loss opens its own `shard_map`."""
-
-    axes: tuple[Hashable, ...] = ()
-    mesh: Mesh | AbstractMesh | None = None
-
-    def ring(self) -> Ring:
-        order = (jax.sharding.get_abstract_mesh() if self.mesh is None else self.mesh).axis_names
-        # `ppermute` wants mesh order. An axis of `vmap` is on no mesh.
-        return Ring(tuple(sorted(self.axes, key=lambda a: order.index(a) if a in order else -1)))
-
-
-def find_placement(
+def find_ring(
     images: Rows, texts: Rows, axis_name: AxisName, mesh: Mesh | AbstractMesh | None, local: bool
-) -> Placement:
+) -> Ring:
     axes = _as_tuple(axis_name)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if local and (axes or mesh is not None):
@@ -40,7 +28,7 @@ def find_placement(
         return _on_mesh(images, texts, axes or mesh.axis_names, mesh)
     if axes:
         _check_rows_vary(images, texts, axes)
-        return Placement(axes)
+        return Ring(axes)
     if manual and not local:
         raise ValueError(
             f"called inside a shard_map over {manual} without axis_name=, which would lose the "
@@ -52,8 +40,8 @@ def find_placement(
             return _on_mesh(images, texts, explicit, sharding.mesh)
     for sharding in shardings:
         if sharding.mesh.explicit_axes:  # No rows are spread, but something else may be.
-            return Placement((), sharding.mesh)
-    return Placement()
+            return Ring((), sharding.mesh)
+    return Ring()
 
 
 def _as_tuple(axis_name: Any) -> tuple[Hashable, ...]:
@@ -64,7 +52,7 @@ def _as_tuple(axis_name: Any) -> tuple[Hashable, ...]:
 
 def _on_mesh(
     images: Rows, texts: Rows, axes: tuple[Hashable, ...], mesh: Mesh | AbstractMesh
-) -> Placement:
+) -> Ring:
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
         raise ValueError(f"the mesh has axes {mesh.axis_names}, and none named {unknown[0]!r}")
     devices = math.prod(mesh.shape[axis] for axis in axes)
@@ -74,7 +62,7 @@ def _on_mesh(
                 f"{rows.length} {name} do not divide among {devices} devices; "
                 "pad the batch and pass mask="
             )
-    return Placement(axes, mesh)
+    return Ring(axes, mesh)
 
 
 def _check_rows_vary(images: Rows, texts: Rows, axes: tuple[Hashable, ...]) -> None:

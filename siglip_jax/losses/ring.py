@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 
 from siglip_jax.losses.rows import Rows
 from siglip_jax.losses.sums import Sums, add
@@ -12,9 +13,10 @@ from siglip_jax.losses.sums import Sums, add
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """The devices along some `shard_map` axes, given in mesh order. No axes: a ring of one."""
+    """The devices along the axes over which the rows are spread. No axes: a ring of one."""
 
     axes: tuple[Hashable, ...] = ()
+    mesh: Mesh | AbstractMesh | None = None  # if the loss must open a `shard_map` of its own
 
     @property
     def size(self) -> int:
@@ -27,7 +29,9 @@ class Ring:
         return lax.psum(tree, self.axes) if self.axes else tree
 
     def pass_on(self, tree: Any) -> Any:
-        return lax.ppermute(tree, self.axes, [(i, (i + 1) % self.size) for i in range(self.size)])
+        order = get_abstract_mesh().axis_names  # as `ppermute` wants; a `vmap`'s axis is not here
+        axes = tuple(sorted(self.axes, key=lambda axis: order.index(axis) if axis in order else -1))
+        return lax.ppermute(tree, axes, [(i, (i + 1) % self.size) for i in range(self.size)])
 
     def turn(self, add_block: Callable[[Rows, Sums], Sums], texts: Rows, zeros: Sums) -> Sums:
         """Calls `add_block(shard, sums)` on every device's texts.

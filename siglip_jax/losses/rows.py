@@ -29,9 +29,6 @@ class Rows(NamedTuple):
             return self.embeddings
         return jnp.where(self.valid[:, None], self.embeddings, 0)
 
-    def valid_count(self) -> Array:
-        return jnp.asarray(self.length) if self.valid is None else self.valid.sum()
-
 
 def wide_ids(ids: ArrayLike) -> Any:
     """Splits ids of up to 64 bits into two 32-bit words each: [N] or [N, K] → [N, K, 2].

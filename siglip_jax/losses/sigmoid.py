@@ -1,41 +1,24 @@
 """SigLIP's loss: every image-text pair is a binary decision of its own."""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple, Unpack
-
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
-from siglip_jax.losses.negatives import Negatives, check_negatives, thinned, with_thresholds
-from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
-from siglip_jax.losses.pairs import Backend, Pairs, Tile
+from siglip_jax.losses.pairwise import tiled_loss
 
 
-class GradientSums(NamedTuple):
-    """∂L/∂logit summed over the matching pairs (≤ 0) and over the rest (≥ 0). They add to ∂L/∂b."""
+@jax.custom_jvp
+def _softplus(x: Array) -> Array:
+    excess = jnp.maximum(x, 0)  # `jax.nn.softplus` has a select that a CPU does not fuse
+    return excess + jnp.log1p(jnp.exp(x - 2 * excess))
 
-    positive: Array
-    negative: Array
+
+# Through `maximum`, the second derivative at zero would be wrong.
+_softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
 
 
-def sigmoid_loss(
-    image: ArrayLike,
-    text: ArrayLike,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    *,
-    return_gradient_sums: bool = False,
-    focal_gamma: float = 0.0,
-    negatives: Negatives = "all",
-    keep: int | None = None,
-    key: Array | None = None,
-    backend: Backend = "xla",
-    **options: Unpack[Options],
-) -> Any:
+@tiled_loss
+def sigmoid_loss(logits: Array, match: Array, valid: Array | bool) -> Array:
     """The sigmoid loss of Zhai et al., 2023 (arXiv:2303.15343), in linear memory.
 
         L = (1/N) Σ_ij softplus(−z_ij·(t·x_i·y_j + b))
@@ -71,46 +54,6 @@ def sigmoid_loss(
     Returns:
         The global loss, an fp32 scalar; or `(loss, GradientSums)`.
     """
-    if focal_gamma < 0:
-        raise ValueError(f"focal_gamma must not be negative, got {focal_gamma}")
-    check_negatives(negatives, keep, key is not None)
-    if backend == "hopper" and negatives != "all":
-        raise ValueError(f"backend='hopper' uses all negatives; {negatives!r} needs backend='xla'")
-    placement, pairs = checked_pairs(image, text, scale, bias, backend, **options)
-    if key is not None:
-        pairs = dataclasses.replace(pairs, shared=jax.random.bits(key, (2,), jnp.uint32))
-    loss, sums = run_on_devices(_mean_loss, placement, pairs, (float(focal_gamma), negatives, keep))
-    return (loss, sums) if return_gradient_sums else loss
-
-
-def losses_and_errors(tile: Tile) -> tuple[Array, Array]:
-    """Per pair, softplus(−z·l) and σ(−z·l), the probability given to the wrong answer."""
     # Selecting by sign, not correcting the diagonal afterwards: that cancels badly at large t.
-    wrong = jnp.where(tile.valid, jnp.where(tile.match, -tile.logits, tile.logits), -jnp.inf)
-    excess = jnp.maximum(wrong, 0)  # `jax.nn.softplus` has a select that a CPU does not fuse
-    return excess + jnp.log1p(jnp.exp(wrong - 2 * excess)), jax.nn.sigmoid(wrong)
-
-
-def _pair_function(
-    tile: Tile, gamma: float, negatives: Negatives
-) -> tuple[tuple[Array, GradientSums], Array]:
-    losses, errors = losses_and_errors(tile if negatives == "all" else thinned(tile, negatives))
-    slopes = errors
-    if gamma != 0:
-        weights = errors**gamma
-        losses, slopes = weights * losses, weights * (errors + gamma * (1 - errors) * losses)
-    positive, negative = jnp.where(tile.match, -slopes, 0), jnp.where(tile.match, 0, slopes)
-    return (losses.sum(), GradientSums(positive.sum(), negative.sum())), positive + negative
-
-
-def _mean_loss(
-    pairs: Pairs, gamma: float, negatives: Negatives, keep: int | None
-) -> tuple[Array, GradientSums]:
-    pair_function = functools.partial(_pair_function, gamma=gamma, negatives=negatives)
-
-    def mean(pairs: Pairs) -> tuple[Array, GradientSums, Gradients | None]:
-        pairs = pairs if keep is None else with_thresholds(pairs, negatives, keep)
-        (loss, sums), gradients = sum_with_gradients(pairs, pair_function, pairs.image_count())
-        return loss, sums, gradients
-
-    return differentiable(mean, pairs)
+    # Padding's −∞ gives zero by itself, which spares a CPU the select on `valid`.
+    return _softplus(jnp.where(match, -logits, logits))

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from siglip_jax.losses.call import Options, checked_pairs, run_on_devices
-from siglip_jax.losses.one_pass import Gradients, differentiable, sum_with_gradients
+from siglip_jax.losses.call import Options, checked_gamma, checked_pairs, run_on_devices
+from siglip_jax.losses.one_pass import LocalLoss, differentiable, sum_with_gradients
 from siglip_jax.losses.pairs import Backend, Pairs, Tile
 from siglip_jax.losses.sums import ExpSum, Sums
 
 Direction = Literal["both", "image_to_text", "text_to_image"]
-_SHARES = {"both": (0.5, 0.5), "image_to_text": (1.0, 0.0), "text_to_image": (0.0, 1.0)}
+_WEIGHTS = {"both": (0.5, 0.5), "image_to_text": (1.0, 0.0), "text_to_image": (0.0, 1.0)}
 
 
 def softmax_loss(
@@ -50,17 +50,15 @@ def softmax_loss(
         The global loss, an fp32 scalar.
     """
     settings = checked_settings(focal_gamma, direction)
-    placement, pairs = checked_pairs(image, text, scale, 0.0, backend, **options)
-    return run_on_devices(_mean_loss, placement, pairs, settings)
+    pairs = checked_pairs(image, text, scale, 0.0, backend, **options)
+    return run_on_devices(differentiable, pairs, (_local_loss, *settings))[0]
 
 
 def checked_settings(gamma: float, direction: Direction) -> tuple[float, tuple[float, float]]:
-    """γ, and the shares of the images' and the texts' means in the loss."""
-    if gamma < 0:
-        raise ValueError(f"focal_gamma must not be negative, got {gamma}")
-    if direction not in _SHARES:
-        raise ValueError(f"direction must be one of {', '.join(_SHARES)}, got {direction!r}")
-    return float(gamma), _SHARES[direction]
+    """γ, and the weights of the images' and the texts' means in the loss."""
+    if direction not in _WEIGHTS:
+        raise ValueError(f"direction must be one of {', '.join(_WEIGHTS)}, got {direction!r}")
+    return checked_gamma(gamma), _WEIGHTS[direction]
 
 
 def focal(log_p: Array, gamma: float) -> Array:
@@ -77,7 +75,7 @@ class _Query(NamedTuple):
 
     partition: ExpSum
     weight: Array  # of each of its matches in the loss
-    slope: Array  # Σ over its matches of weight·∂focal/∂log p
+    derivative: Array  # Σ over its matches of weight·∂focal/∂log p
 
     def log_p(self, logits: Array) -> Array:
         mass = jnp.where(self.partition.mass == 0, 1, self.partition.mass)
@@ -97,9 +95,9 @@ def _weighted_focal(
 ) -> tuple[Array, Array]:
     """Each match's part of the loss, and its derivative with respect to log p."""
     log_p = jnp.where(match, query.log_p(logits), 0)
-    value, slope = jax.jvp(lambda x: focal(x, gamma), (log_p,), (jnp.ones_like(log_p),))
+    value, derivative = jax.jvp(lambda x: focal(x, gamma), (log_p,), (jnp.ones_like(log_p),))
     weight = jnp.where(match, query.weight, 0)
-    return weight * value, weight * slope
+    return weight * value, weight * derivative
 
 
 def _row_statistics(tile: Tile) -> Sums:
@@ -112,8 +110,8 @@ def _row_statistics(tile: Tile) -> Sums:
 
 def _match_terms(tile: Tile, gamma: float) -> Sums:
     def along(query: _Query, axis: int) -> tuple[Array, Array]:
-        values, slopes = _weighted_focal(query, tile.logits, tile.match, gamma)
-        return values.sum(axis), slopes.sum(axis)
+        values, derivatives = _weighted_focal(query, tile.logits, tile.match, gamma)
+        return values.sum(axis), derivatives.sum(axis)
 
     return Sums(None, *(along(query, axis) for query, axis in _queries(tile)))
 
@@ -122,36 +120,26 @@ def _pair_function(tile: Tile, gamma: float) -> tuple[None, Array]:
     gradient = jnp.zeros_like(tile.logits)
     for query, _ in _queries(tile):
         p = jnp.exp(jnp.where(tile.valid, query.log_p(tile.logits), -jnp.inf))
-        gradient += _weighted_focal(query, tile.logits, tile.match, gamma)[1] - p * query.slope
+        gradient += _weighted_focal(query, tile.logits, tile.match, gamma)[1] - p * query.derivative
     return None, gradient
 
 
-def _local_loss(
-    pairs: Pairs, gamma: float, shares: tuple[float, float]
-) -> tuple[Array, None, Gradients | None]:
+def _local_loss(pairs: Pairs, gamma: float, weights: tuple[float, float]) -> LocalLoss:
     queries, terms = [], []
-    for share, statistics in zip(shares, pairs.sum(_row_statistics)[1:], strict=True):
+    for side_weight, statistics in zip(weights, pairs.sum(_row_statistics)[1:], strict=True):
         partition, matches, matched_logits = statistics
         matched, matches = matches > 0, jnp.maximum(matches, 1).astype(pairs.dtype)
-        weight = share / matches / jnp.maximum(pairs.ring.sum(matched.sum()), 1)
+        weight = side_weight / matches / jnp.maximum(pairs.ring.sum(matched.sum()), 1)
         query = _Query(partition, weight, jnp.zeros_like(weight))
-        values, slopes = _weighted_focal(query, matched_logits / matches, matched, gamma)
+        values, derivatives = _weighted_focal(query, matched_logits / matches, matched, gamma)
         queries.append(query)
-        terms.append((matches * values, matches * slopes))
+        terms.append((matches * values, matches * derivatives))
     if gamma != 0 and pairs.images.ids is not None:
         # The mean logit stands for a row's matches only if there is one, or the loss is linear.
-        match_terms = functools.partial(_match_terms, gamma=gamma)
-        terms = list(pairs.with_statistics(*queries).sum(match_terms)[1:])
+        terms = list(pairs.with_statistics(*queries).sum(lambda t: _match_terms(t, gamma))[1:])
     loss = terms[0][0].sum() + terms[1][0].sum()
     if pairs.value_only:
         return loss, None, None
-    queries = [
-        query._replace(slope=slope) for query, (_, slope) in zip(queries, terms, strict=True)
-    ]
-    pair_function = functools.partial(_pair_function, gamma=gamma)
-    _, gradients = sum_with_gradients(pairs.with_statistics(*queries), pair_function)
-    return loss, None, gradients
-
-
-def _mean_loss(pairs: Pairs, gamma: float, shares: tuple[float, float]) -> Array:
-    return differentiable(functools.partial(_local_loss, gamma=gamma, shares=shares), pairs)[0]
+    queries = [q._replace(derivative=d) for q, (_, d) in zip(queries, terms, strict=True)]
+    pairs = pairs.with_statistics(*queries)
+    return loss, sum_with_gradients(pairs, lambda tile: _pair_function(tile, gamma))[1], None

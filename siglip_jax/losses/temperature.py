@@ -35,7 +35,7 @@ def dynamic_temperature(
     """
     options.pop("bias_offsets", None)
     cosines = checked_pairs(image, text, 1.0, 0.0, **options)
-    return base * (1 + jnp.tanh(run_on_devices(_deviation, *cosines) / delta))
+    return base * (1 + jnp.tanh(run_on_devices(_deviation, cosines) / delta))
 
 
 def _deviation(pairs: Pairs) -> Array:

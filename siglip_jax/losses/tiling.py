@@ -15,7 +15,7 @@ from siglip_jax.losses.sums import Sums, add, vary, varying_axes
 # of tiles. Its sums are the tile's margins: [a] or [a, d] per image, and [b] or [d, b] per text.
 TileFunction = Callable[[Rows], Callable[[Rows], Sums]]
 # Given a strip's images and their sums over one shard of texts: what to add up in their place.
-Settle = Callable[[Rows, Any], Any]
+FinishStrip = Callable[[Rows, Any], Any]
 
 
 class Split(NamedTuple):
@@ -53,6 +53,9 @@ class Split(NamedTuple):
             lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), tree, window
         )
 
+    def add(self, tree: Any, window: Any, index: Any) -> Any:
+        return self.put(tree, add(self.window(tree, index), window), index)
+
     def loop(self, step: Callable[[Any, Any], Any], carry: Any) -> Any:
         return step(0, carry) if self.tiles == 1 else lax.fori_loop(0, self.tiles, step, carry)
 
@@ -61,31 +64,38 @@ class Split(NamedTuple):
 
 
 class Tiling:
-    """While a sum runs, `per_text` is a stack of tiles, each as the function gives it."""
+    """Sums a function over the tiles of a block, in strips of images.
+
+    While a sum runs, `per_text` is a stack of tiles, each as the function gives it. With `by_rows`
+    it is [M] or [M, d] throughout, so that cuBLAS adds to its rows in place.
+    """
 
     def __init__(
         self,
         function: TileFunction,
-        settle: Settle,
+        finish_strip: FinishStrip,
         images: Rows,
         texts: Rows,
         shape: tuple[int, int],
+        by_rows: bool,
     ) -> None:
-        self.function, self.settle, self.images = function, settle, images
+        self.function, self.finish_strip = function, finish_strip
+        self.images, self.by_rows = images, by_rows
         self.down, self.across = map(Split.of, (images.length, texts.length), shape)
 
         def first() -> tuple[Sums, Any]:
             rows = self.down.take(images, 0)
             tile = function(rows)(self.across.take(texts, 0))
-            return tile, settle(rows, tile.per_image)
+            return tile, finish_strip(rows, tile.per_image)
 
-        self._tile, self._settled = jax.eval_shape(first)
+        self._tile, self._strip = jax.eval_shape(first)
 
     def zeros(self) -> Sums:
+        rows, tiles, _ = self.across
         return Sums(
             _zeros(self._tile.total),
-            _zeros(self._settled, lambda shape: (self.down.rows, *shape[1:])),
-            self._text_zeros(self._tile.per_text),
+            _zeros(self._strip, lambda shape: (self.down.rows, *shape[1:])),
+            _zeros(self._tile.per_text, lambda s: (rows, *s[:-1]) if self.by_rows else (tiles, *s)),
         )
 
     def add_block(self, texts: Rows, sums: Sums) -> Sums:
@@ -93,15 +103,24 @@ class Tiling:
 
         def add_strip(i: Any, sums: Sums) -> Sums:
             rows = self.down.take(self.images, i)
+            against = self.function(rows)
+
+            def add_tile(j: Any, strip: Sums) -> Sums:
+                tile = against(self.across.take(texts, j))
+                total, per_image = add(strip[:2], tile[:2])
+                return Sums(total, per_image, self._add_per_text(strip.per_text, tile.per_text, j))
+
             strip = sums._replace(per_image=vary(_zeros(self._tile.per_image), varying_axes(sums)))
-            strip = self._add_tiles(self.function(rows), texts, strip)
-            window = add(self.down.window(sums.per_image, i), self.settle(rows, strip.per_image))
-            return strip._replace(per_image=self.down.put(sums.per_image, window, i))
+            strip = self.across.loop(add_tile, strip)
+            finished = self.finish_strip(rows, strip.per_image)
+            return strip._replace(per_image=self.down.add(sums.per_image, finished, i))
 
         return self.down.loop(add_strip, sums)
 
     def finish(self, sums: Sums) -> Sums:
         """With `per_text` as [M] or [M, d]."""
+        if self.by_rows:
+            return sums
         size, overlap = self.across.size, self.across.overlap
 
         def unstack(stack: Array) -> Array:
@@ -111,39 +130,11 @@ class Tiling:
 
         return sums._replace(per_text=jax.tree.map(unstack, sums.per_text))
 
-    def _text_zeros(self, tile: Any) -> Any:
-        return _zeros(tile, lambda shape: (self.across.tiles, *shape))
-
-    def _add_tiles(self, against: Callable[[Rows], Sums], texts: Rows, strip: Sums) -> Sums:
-        def add_tile(j: Any, strip: Sums) -> Sums:
-            def store(stack: Array, tile: Array) -> Array:
-                return lax.dynamic_update_index_in_dim(stack, tile, j, 0)
-
-            stack = strip.per_text
-            tile = strip._replace(per_text=jax.tree.map(lambda leaf: leaf[j], stack))
-            tile = add(tile, against(self.across.take(texts, j)))
-            return tile._replace(per_text=jax.tree.map(store, stack, tile.per_text))
-
-        return self.across.loop(add_tile, strip)
-
-
-class GpuTiling(Tiling):
-    """`per_text` is [M] or [M, d] throughout, so that cuBLAS adds to its rows in place."""
-
-    def finish(self, sums: Sums) -> Sums:
-        return sums
-
-    def _text_zeros(self, tile: Any) -> Any:
-        return _zeros(tile, lambda shape: (self.across.rows, *shape[:-1]))
-
-    def _add_tiles(self, against: Callable[[Rows], Sums], texts: Rows, strip: Sums) -> Sums:
-        def add_tile(j: Any, strip: Sums) -> Sums:
-            tile = against(self.across.take(texts, j))
-            tile = tile._replace(per_text=jax.tree.map(jnp.transpose, tile.per_text))
-            tile = add(strip._replace(per_text=self.across.window(strip.per_text, j)), tile)
-            return tile._replace(per_text=self.across.put(strip.per_text, tile.per_text, j))
-
-        return self.across.loop(add_tile, strip)
+    def _add_per_text(self, sums: Any, tile: Any, j: Any) -> Any:
+        if self.by_rows:
+            return self.across.add(sums, jax.tree.map(jnp.transpose, tile), j)
+        tile = add(jax.tree.map(lambda stack: stack[j], sums), tile)
+        return jax.tree.map(lambda a, b: lax.dynamic_update_index_in_dim(a, b, j, 0), sums, tile)
 
 
 def _zeros(tree: Any, shape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple) -> Any:

@@ -7,12 +7,14 @@ kernel, and the other tests run all of the back end but its copies and barriers.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.config import _check_vma
 
 from siglip_jax import hardware
+from tests.conftest import use_older_cpu_emitters
 from tests.losses.reference import assert_close
 
 
@@ -39,6 +41,17 @@ def plain_product(epilogue, left, right, row_vectors, column_vectors, scalars, *
     return jnp.stack(parts).sum(1), result
 
 
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """Compiles faster, for tests of logic. Tests of rounding and of memory do without it."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__[:2] == (0, 10):
+        use_older_cpu_emitters(monkeypatch)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(scope="session")
 def has_hopper():
     return hardware.local_chip().compute_capability == (9, 0)
@@ -56,5 +69,5 @@ def backend(request, has_hopper, monkeypatch):
     if request.param == "xla":
         return Backend("xla", np.float32, 1e-5)
     if not has_hopper:
-        monkeypatch.setattr("siglip_jax.losses.hopper.weights.fused_product", plain_product)
+        monkeypatch.setattr("siglip_jax.losses.hopper.tile.fused_product", plain_product)
     return request.getfixturevalue("hopper")

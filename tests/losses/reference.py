@@ -74,8 +74,8 @@ def sigmoid_gradients(image, text, scale, bias):
     def through(rows, others, slopes):
         norms = np.linalg.norm(rows, axis=1, keepdims=True)
         unit = rows / norms
-        pull = scale * slopes @ (others / np.linalg.norm(others, axis=1, keepdims=True))
-        return (pull - unit * (unit * pull).sum(1, keepdims=True)) / norms
+        gradient = scale * slopes @ (others / np.linalg.norm(others, axis=1, keepdims=True))
+        return (gradient - unit * (unit * gradient).sum(1, keepdims=True)) / norms
 
     image_gradient, text_gradient = through(image, text, slopes), through(text, image, slopes.T)
     return image_gradient, text_gradient, (slopes * cosines).sum(), slopes.sum()

@@ -18,6 +18,8 @@ from siglip_jax import losses
 from tests.losses import reference
 from tests.losses.reference import assert_close, batch
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ALL = (0, 1, 2, 3)
 ARGUMENTS = (*batch(120, noise=2.0), 10.0, -4.0)
 EXPECTED = reference.sigmoid(*ARGUMENTS), reference.sigmoid_gradients(*ARGUMENTS)

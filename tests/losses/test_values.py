@@ -31,6 +31,7 @@ PAIRINGS = {
 }
 
 
+@pytest.mark.usefixtures("unoptimised")
 class GradientTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.parameters(*PAIRINGS)
@@ -65,6 +66,7 @@ class GradientTest(chex.TestCase):
             assert_close(self.variant(jax.value_and_grad(loss, (0, 1, 2)))(*arguments), expected)
 
 
+@pytest.mark.usefixtures("unoptimised")
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(n=st.integers(1, 40), m=st.integers(2, 40), tile=st.integers(1, 48))
 def test_any_sizes_and_any_tile(n, m, tile):
@@ -86,8 +88,8 @@ def test_gradient_sums_and_a_scaled_loss(backend):
 
     (value, sums), gradients = jax.jit(jax.value_and_grad(scaled, range(4), True))(*arguments)
     plain = functools.partial(reference.sigmoid, **options)
-    *slopes, positive, negative = finite_differences(plain, *arguments, 0.0, 0.0)
-    expected = 0.3 * plain(*arguments), [0.3 * slope for slope in slopes]
+    *derivatives, positive, negative = finite_differences(plain, *arguments, 0.0, 0.0)
+    expected = 0.3 * plain(*arguments), [0.3 * derivative for derivative in derivatives]
     backend.assert_close((value, gradients), expected)
     assert_close(sums, (positive, negative))
 

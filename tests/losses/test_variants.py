@@ -11,6 +11,8 @@ from tests.losses import reference
 from tests.losses.reference import assert_close, batch, finite_differences
 from tests.losses.test_ring import make_mesh
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 OPTIONS = {
     "image_ids": np.arange(15) % 12,
     "text_ids": np.arange(18) // 2,

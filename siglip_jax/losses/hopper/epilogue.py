@@ -46,6 +46,7 @@ def _select(which: Array, *cases: Array) -> Array:
     return lax.select_n(*jnp.broadcast_arrays(which, *cases))
 
 
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _RULES: dict[str, Callable[..., Array]] = {
     "exp": _exp,
     "log1p": _log1p,
@@ -65,15 +66,17 @@ def replay(program: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
     A sum over the tile stops at its rows, where it needs no other warp. It must be an output.
     """
     jaxpr = program.jaxpr
-    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    values = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True)
+    )
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         primitive, operands = equation.primitive, list(map(read, equation.invars))
-        if primitive.name == "jit":
-            results = replay(equation.params["jaxpr"], operands)
+        if primitive.name in _CALLS:
+            results = replay(equation.params[_CALLS[primitive.name]], operands)
         elif primitive.name in _RULES:
             results = [_RULES[primitive.name](*operands)]
         else:

@@ -1,4 +1,4 @@
-"""From a tile's rows to its totals and weights, with the pair function inside the first product."""
+"""From a tile's rows to its totals and cotangents, with the pair function inside the product."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from siglip_jax.losses.sums import vary, varying_axes
 
 def fused(
     pairs: Pairs, function: Callable[[Tile], tuple[Any, Array]], images: Rows, texts: Rows
-) -> tuple[Any, Array | None]:
+) -> tuple[Any, Any]:
     """`function` of the tile: its sums, and unless only values are wanted, its bf16 [a, b].
 
     It must work pair by pair, and may not read the embeddings.
@@ -28,8 +28,8 @@ def fused(
 
     def of_piece(products: Array, images: Rows, texts: Rows, scale: Array, bias: Array) -> Any:
         bare = dataclasses.replace(pairs, scale=scale, bias=bias)
-        total, weights = function(bare.tile(products, images, texts))
-        return total, weights if store else None
+        total, cotangents = function(bare.tile(products, images, texts))
+        return total, cotangents if store else None
 
     like = jax.ShapeDtypeStruct
     program, (totals, _) = jax.make_jaxpr(of_piece, return_shape=True)(
@@ -63,8 +63,8 @@ def fused(
         *(jnp.stack([_pack(vector) for vector in side]) for side in vectors),
         jnp.stack([pairs.scale, pairs.bias]),
     )
-    sums, weights = vary(kernel(*operands), varying_axes(operands))
-    return structure.unflatten(list(sums)), weights[:a, :b] if store else None
+    sums, cotangents = vary(kernel(*operands), varying_axes(operands))
+    return structure.unflatten(list(sums)), cotangents[:a, :b] if store else None
 
 
 def _pad(array: Array, *multiples: int) -> Array:
