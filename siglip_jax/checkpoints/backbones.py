@@ -9,6 +9,7 @@ import numpy as np
 from siglip_jax.checkpoints import backbone_names
 from siglip_jax.checkpoints.files import parsing, read_json, read_tokenizer_json
 from siglip_jax.checkpoints.foreign import Backbone, naflex_error, require_settings
+from siglip_jax.checkpoints.hf import TOWER_KEYS
 from siglip_jax.checkpoints.location import Location, locate
 from siglip_jax.checkpoints.naming import Naming, import_weights
 from siglip_jax.checkpoints.other_models import (
@@ -22,9 +23,9 @@ from siglip_jax.checkpoints.siglip_towers import open_siglip_tower
 from siglip_jax.checkpoints.tensors import Tensor, Tensors, find_safetensors
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
-from siglip_jax.models.bert import PAD_ID
 from siglip_jax.models.config import BertConfig, ResNetConfig, VitConfig
-from siglip_jax.models.parameters import trunk_shapes
+from siglip_jax.models.towers.bert import PAD_ID
+from siglip_jax.models.weights import trunk_shapes
 from siglip_jax.storage import Path
 
 # The parts of these checkpoints that only their pre-training task used.
@@ -41,13 +42,13 @@ def open_image_backbone(name: str, size: int | None, projection: int) -> Backbon
     _require_kind(name, stored, (*IMAGE_BACKBONES, "siglip_vision_model"))
     processor = read_json(_required(location, "preprocessor_config.json"))
     with parsing(name):
-        shared = {
+        common = {
             "size": size or 224,
             "projection": projection,
             "pixel_mean": processor["image_mean"],
             "pixel_std": processor["image_std"],
         }
-        return (_resnet if stored["model_type"] == "resnet" else _vit)(location, stored, shared)
+        return (_resnet if stored["model_type"] == "resnet" else _vit)(location, stored, common)
 
 
 def open_text_backbone(name: str, length: int) -> Backbone:
@@ -73,25 +74,24 @@ def open_text_backbone(name: str, length: int) -> Backbone:
     return Backbone(config, read, Tokenizer(backend))
 
 
-def _resnet(location: Location, stored: dict[str, Any], shared: dict[str, Any]) -> Backbone:
+def _resnet(location: Location, stored: dict[str, Any], common: dict[str, Any]) -> Backbone:
     strides = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
     require_settings(
         location, stored, {"layer_type": "bottleneck", "hidden_act": "relu", **strides}
     )
     sizes = stored["embedding_size"], stored["hidden_sizes"], stored["depths"]
-    config = ResNetConfig(**shared, **dict(zip(("stem", "widths", "depths"), sizes, strict=True)))
-    return Backbone(
-        config, _reader(location, config, backbone_names.resnet(config), lambda _: None)
-    )
+    config = ResNetConfig(**common, **dict(zip(("stem", "widths", "depths"), sizes, strict=True)))
+    read = _reader(location, config, backbone_names.resnet(config), lambda _: None)
+    return Backbone(config, read)
 
 
-def _vit(location: Location, stored: dict[str, Any], shared: dict[str, Any]) -> Backbone:
+def _vit(location: Location, stored: dict[str, Any], common: dict[str, Any]) -> Backbone:
     require_settings(
         location, stored, {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False}
     )
     is_dino = stored["model_type"] == "dinov2"
     config = VitConfig(
-        **shared,
+        **common,
         **_transformer_sizes(stored),
         patch_size=stored["patch_size"],
         norm_epsilon=stored["layer_norm_eps"],
@@ -138,13 +138,9 @@ def _required(location: Location, name: str) -> Path:
 
 
 def _transformer_sizes(stored: dict[str, Any]) -> dict[str, Any]:
-    width, ratio = stored["hidden_size"], stored.get("mlp_ratio")
-    return {
-        "width": width,
-        "depth": stored["num_hidden_layers"],
-        "heads": stored["num_attention_heads"],
-        "mlp_dim": int(width * ratio) if ratio else stored["intermediate_size"],
-    }
+    if ratio := stored.get("mlp_ratio"):
+        stored = stored | {"intermediate_size": int(stored["hidden_size"] * ratio)}
+    return {ours: stored[theirs] for ours, theirs in TOWER_KEYS.items()}
 
 
 def _reader(
@@ -165,9 +161,7 @@ def _reader(
 def _plain_name(name: str) -> str:
     """Without the prefix that a task head adds, or TensorFlow's names for a norm's weights."""
     name = re.sub(r"^(resnet|vit|dinov2|bert)\.", "", name)
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-        "LayerNorm.beta", "LayerNorm.bias"
-    )
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _tensor(values: np.ndarray) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 
-from siglip_jax.checkpoints.foreign import ForeignCheckpoint, naflex_error
+from siglip_jax.checkpoints.foreign import Checkpoint, naflex_error
 from siglip_jax.checkpoints.location import Folder
 from siglip_jax.checkpoints.naming import Naming, nest
 from siglip_jax.checkpoints.released_tokenizers import read_released_tokenizer
@@ -44,7 +44,7 @@ def _naming(tensors: Tensors) -> Naming:
     return Naming(names, torch=False)
 
 
-def open_big_vision(path: Path) -> ForeignCheckpoint:
+def open_big_vision(path: Path) -> Checkpoint:
     tensors = {
         name.removeprefix("params/"): tensor
         for name, tensor in open_npz(path).items()
@@ -58,7 +58,7 @@ def open_big_vision(path: Path) -> ForeignCheckpoint:
         raise UserError(f"{path} is not a whole SigLIP model: it lacks {error.args[0]}") from None
     tokenizer = read_released_tokenizer(Folder(path.parent), config.text)
     spec = ModelSpec(config, ImageSpec(config.image.size, "bilinear"), tokenizer)
-    return ForeignCheckpoint(spec, _naming(tensors), lambda: tensors)
+    return Checkpoint(spec, _naming(tensors), lambda: tensors)
 
 
 def _config(tensors: Tensors) -> ModelConfig:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from siglip_jax.checkpoints.files import check_version, parsing, read_json, write_json
+from siglip_jax.checkpoints.files import parsing, read_versioned, write_json
 from siglip_jax.errors import require
 from siglip_jax.storage import Path, PathLike
 
@@ -26,10 +26,9 @@ class Manifest:
     @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / FILE_NAME
-        stored = read_json(path)
+        stored = read_versioned(path, FORMAT_VERSION)
+        del stored["format_version"]
         with parsing(path):
-            check_version(path, stored, FORMAT_VERSION)
-            del stored["format_version"]
             manifest = cls(**stored)
         require(manifest.format in FORMATS, f"{path} has the unknown format {manifest.format!r}")
         return manifest

@@ -41,6 +41,12 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(parse_json(path.read_bytes(), str(path)))
 
 
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    with parsing(path):
+        check_version(path, stored := read_json(path), newest)
+    return stored
+
+
 def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     with parsing(path):
         return tokenizers.Tokenizer.from_buffer(path.read_bytes())

@@ -12,7 +12,7 @@ from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
 
 
-class ForeignCheckpoint(NamedTuple):
+class Checkpoint(NamedTuple):
     spec: ModelSpec
     naming: Naming
     open_tensors: Callable[[], Tensors]  # deferred, since it may download them

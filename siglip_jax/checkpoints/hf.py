@@ -14,7 +14,7 @@ from siglip_jax.checkpoints.files import (
     read_tokenizer_json,
     write_json,
 )
-from siglip_jax.checkpoints.foreign import ForeignCheckpoint, require_settings
+from siglip_jax.checkpoints.foreign import Checkpoint, require_settings
 from siglip_jax.checkpoints.hf_names import NAMING
 from siglip_jax.checkpoints.location import Location
 from siglip_jax.checkpoints.naming import export_weights
@@ -54,7 +54,7 @@ PIXEL_SETTINGS = {
 }
 
 
-def open_hf(location: Location, config_file: Path) -> ForeignCheckpoint:
+def open_hf(location: Location, config_file: Path) -> Checkpoint:
     stored = read_json(config_file)
     if not is_two_tower_siglip(stored):
         raise not_two_towers(location, stored)
@@ -69,7 +69,7 @@ def open_hf(location: Location, config_file: Path) -> ForeignCheckpoint:
     tokenizer = _read_tokenizer(location, config.text, stored.get(OUR_SECTION))
     image_spec = read_image_spec(location, config.image.size, config.text.vocab_size)
     spec = ModelSpec(config, image_spec, tokenizer)
-    return ForeignCheckpoint(spec, NAMING, functools.partial(find_safetensors, location, "model"))
+    return Checkpoint(spec, NAMING, functools.partial(find_safetensors, location, "model"))
 
 
 def read_image_tower(location: Location, stored: dict[str, Any]) -> ImageTowerConfig:
@@ -139,7 +139,7 @@ def _model_config(spec: ModelSpec) -> dict[str, Any]:
         "vision_config": tower(spec.config.image, IMAGE_KEYS),
         "text_config": {
             **tower(spec.config.text, TEXT_KEYS),
-            "projection_size": spec.config.image.width,
+            "projection_size": spec.config.width,
             "bos_token_id": None,
             "eos_token_id": tokenizer.backend.token_to_id(tokenizer.end_token),
             "pad_token_id": tokenizer.backend.token_to_id(tokenizer.pad_token),

@@ -12,7 +12,7 @@ import numpy as np
 from siglip_jax.checkpoints.tensors import Tensors
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import ModelConfig
-from siglip_jax.models.parameters import weight_shapes
+from siglip_jax.models.weights import weight_shapes
 
 TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
 ALIGNMENT = 64  # bytes; JAX's CPU back end uses such arrays where they are, without a copy
@@ -56,7 +56,7 @@ def nest(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
 def import_model(
     tensors: Tensors, naming: Naming, config: ModelConfig, source: object
 ) -> dict[str, np.ndarray]:
-    """Both towers of a SigLIP."""
+    """Both towers."""
     shapes = weight_shapes(config)
     head = {name: shapes[name] for name in ("text/head/kernel", "text/head/bias")}
     if not _may_lack_text_head(config) or naming.places(head).keys() & tensors.keys():
@@ -119,7 +119,7 @@ def export_weights(
 
 def _may_lack_text_head(config: ModelConfig) -> bool:
     """The multilingual So400m was released without one, which is as if it were the identity."""
-    return config.text.vocab_size == 250_000 and config.text.width == config.image.width
+    return config.text.vocab_size == 250_000 and config.text.width == config.width
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:

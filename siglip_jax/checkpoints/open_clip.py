@@ -3,7 +3,7 @@
 import functools
 
 from siglip_jax.checkpoints.files import parsing, read_json
-from siglip_jax.checkpoints.foreign import ForeignCheckpoint, naflex_error, require_settings
+from siglip_jax.checkpoints.foreign import Checkpoint, naflex_error, require_settings
 from siglip_jax.checkpoints.location import Location
 from siglip_jax.checkpoints.naming import Naming, nest
 from siglip_jax.checkpoints.other_models import TIMM_NAME, TIMM_VARIANTS, TWO_TOWERS
@@ -64,7 +64,7 @@ NAMING = Naming(
 )
 
 
-def open_open_clip(location: Location, config_file: Path) -> ForeignCheckpoint:
+def open_open_clip(location: Location, config_file: Path) -> Checkpoint:
     stored = read_json(config_file)
     with parsing(config_file):
         image, text = stored["model_cfg"]["vision_cfg"], stored["model_cfg"]["text_cfg"]
@@ -90,4 +90,4 @@ def open_open_clip(location: Location, config_file: Path) -> ForeignCheckpoint:
     resize = ImageSpec(config.image.size, pixels.get("interpolation", "bicubic"))
     spec = ModelSpec(config, resize, read_released_tokenizer(location, config.text))
     tensors = functools.partial(find_safetensors, location, "open_clip_model")
-    return ForeignCheckpoint(spec, NAMING, tensors)
+    return Checkpoint(spec, NAMING, tensors)

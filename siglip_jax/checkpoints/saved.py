@@ -12,8 +12,8 @@ import safetensors.numpy
 import tokenizers
 
 from siglip_jax.checkpoints.files import check_version, parsing
-from siglip_jax.checkpoints.naming import Naming, import_weights
-from siglip_jax.checkpoints.spec import FORMAT_VERSION as SPEC_VERSION
+from siglip_jax.checkpoints.foreign import Checkpoint
+from siglip_jax.checkpoints.naming import Naming
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.checkpoints.tensors import open_safetensors, read_header
 from siglip_jax.documents import parse_json
@@ -30,8 +30,7 @@ SAVED_MODEL = FileKind("a saved model", [f'"__metadata__":{{"{SECTION}":'])
 
 
 def is_saved(folder: PathLike) -> bool:
-    """A run that has been trained in the same folder comes first."""
-    return Path(folder, FILE_NAME).exists() and not Path(folder, "run.json").exists()
+    return Path(folder, FILE_NAME).exists()
 
 
 def save_model(folder: PathLike, spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> None:
@@ -50,17 +49,11 @@ def save_model(folder: PathLike, spec: ModelSpec, weights: Mapping[str, np.ndarr
     write_output(Path(folder, FILE_NAME), SAVED_MODEL, content)
 
 
-def read_saved_spec(folder: PathLike) -> ModelSpec:
-    with parsing(path := Path(folder, FILE_NAME)):
+def open_saved(folder: Path) -> Checkpoint:
+    with parsing(path := folder / FILE_NAME):
         stored = parse_json(read_header(path)[0]["__metadata__"][SECTION], str(path))
         check_version(path, stored, FORMAT_VERSION)
-        check_version(path, stored["model"], SPEC_VERSION)
         tokenizer = tokenizers.Tokenizer.from_str(stored["tokenizer"])
-        return ModelSpec.from_description(stored["model"], tokenizer, path)
-
-
-def read_saved(folder: PathLike) -> tuple[ModelSpec, dict[str, np.ndarray]]:
-    spec, path = read_saved_spec(folder), Path(folder, FILE_NAME)
-    shapes = weight_shapes(spec.config)
-    our_own = Naming({name: name for name in shapes}, torch=False)
-    return spec, import_weights(open_safetensors(path), our_own, shapes, path)
+        spec = ModelSpec.from_description(stored["model"], tokenizer, path)
+    our_own = Naming({name: name for name in weight_shapes(spec.config)}, torch=False)
+    return Checkpoint(spec, our_own, lambda: open_safetensors(path))

@@ -16,9 +16,8 @@ from siglip_jax.checkpoints.other_models import TIMM_VARIANTS, siglip_vision_con
 from siglip_jax.checkpoints.tensors import Tensors, find_safetensors
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.models.config import ImageTowerConfig
-from siglip_jax.models.parameters import trunk_shapes
 from siglip_jax.models.presets import VARIANTS
-from siglip_jax.models.weights import resampled_positions
+from siglip_jax.models.weights import resampled_positions, trunk_shapes
 
 # What a larger model, or an older transformers, puts before the names of the tower's weights.
 PREFIX = re.compile(r"(model\.)?vision_tower\.(vision_model\.)?|vision_model\.")

@@ -1,18 +1,13 @@
 """All that a model needs besides its weights."""
 
 import dataclasses
+import importlib
 from dataclasses import dataclass
 from typing import Any, Self
 
 import tokenizers
 
-from siglip_jax.checkpoints.files import (
-    check_version,
-    parsing,
-    read_json,
-    read_tokenizer_json,
-    write_json,
-)
+from siglip_jax.checkpoints.files import parsing, read_tokenizer_json, read_versioned, write_json
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
@@ -62,12 +57,9 @@ class ModelSpec:
     @classmethod
     def load(cls, folder: PathLike) -> Self:
         path = Path(folder) / "model.json"
-        stored = read_json(path)
-        with parsing(path):
-            check_version(path, stored, FORMAT_VERSION)  # before a newer one's files are missed
-        return cls.from_description(
-            stored, read_tokenizer_json(path.parent / "tokenizer.json"), path
-        )
+        stored = read_versioned(path, FORMAT_VERSION)
+        backend = read_tokenizer_json(path.with_name("tokenizer.json"))
+        return cls.from_description(stored, backend, path)
 
     @classmethod
     def from_description(
@@ -75,11 +67,18 @@ class ModelSpec:
     ) -> Self:
         """The inverse of `describe`. Errors name `path`."""
         with parsing(path):
-            image, text = stored["config"]["image"], stored["config"]["text"]
-            return cls(
-                ModelConfig(
-                    IMAGE_KINDS[image.pop("kind")](**image), TEXT_KINDS[text.pop("kind")](**text)
-                ),
-                ImageSpec(**stored["image"]),
-                Tokenizer(backend, **stored["tokenizer"]),
-            )
+            image = _tower_config(IMAGE_KINDS, path, **stored["config"]["image"])
+            text = _tower_config(TEXT_KINDS, path, **stored["config"]["text"])
+            tokenizer = Tokenizer(backend, **stored["tokenizer"])
+            return cls(ModelConfig(image, text), ImageSpec(**stored["image"]), tokenizer)
+
+
+def _tower_config(kinds: dict[str, Any], path: Path, /, kind: str, **sizes: Any) -> Any:
+    if kind not in kinds:
+        importlib.import_module("siglip_jax.models.towers")  # only now, since they import JAX
+    if kind not in kinds:
+        raise UserError(
+            f"{path} has a tower of the unknown kind {kind!r}; "
+            "import the module that defines it, or upgrade siglip_jax"
+        )
+    return kinds[kind](**sizes)

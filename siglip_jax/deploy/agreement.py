@@ -53,11 +53,11 @@ class Agreement:
         """A NaN fails too."""
         if self.precision == "int8":
             close = all(t.mean_cosine >= MIN_INT8_COSINE for t in (self.image, self.text))
-            bar = f"both must reach {MIN_INT8_COSINE}; calibrate on other data, or leave out --int8"
+            rule = f"both must reach {MIN_INT8_COSINE}; calibrate on other data, or omit --int8"
         else:
             close = self.max_difference <= MAX_FLOAT_DIFFERENCE
-            bar = f"the limit is {MAX_FLOAT_DIFFERENCE:.0e}; are the model's weights damaged?"
-        require(close, f"the export failed its check, and nothing was written. {self}, but {bar}")
+            rule = f"the limit is {MAX_FLOAT_DIFFERENCE:.0e}; are the model's weights damaged?"
+        require(close, f"the export failed its check, and nothing was written. {self}, but {rule}")
 
 
 def trial_samples(spec: ModelSpec) -> Samples:

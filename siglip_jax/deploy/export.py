@@ -9,6 +9,7 @@ from siglip_jax.checkpoints.exports import Manifest
 from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.checkpoints.hf import export_hf
 from siglip_jax.data.records import Source
+from siglip_jax.data.sources import open_source
 from siglip_jax.deploy import stablehlo
 from siglip_jax.deploy.agreement import Agreement, Samples, compare, trial_samples
 from siglip_jax.deploy.calibration import split_samples
@@ -29,23 +30,28 @@ WHY_NO_INT8 = {
 
 
 def export_model(
-    model_name: PathLike,
+    model: Model | PathLike,
     format: str,
     out: PathLike,
     *,
-    calibration: Source | None = None,
+    calibration: Any = None,
 ) -> Agreement:
     """Write `out` as "hf", "stablehlo" or "onnx"; in int8 if there is a `calibration` source.
 
+    `model` is a `Model`, as it is now, or a MODEL; `calibration` a `Source`, a SOURCE or a dataset.
     The folder appears only once its files have been loaded and found to agree with the model.
     """
     require(format in MODULES, f"the format is {format!r}; choose one of {', '.join(MODULES)}")
     if calibration is not None and format in WHY_NO_INT8:
         raise UserError(f"{format} has no int8 export, as {WHY_NO_INT8[format]}; use onnx")
     require_extra(format, *MODULES[format])
+    if not isinstance(calibration, Source | None):
+        calibration = open_source(calibration)
     with output_folder(out) as folder:
-        spec, weights = read_model(model_name)
-        model = Model(spec, weights)
+        spec, weights = (
+            (model.spec, model.weights) if isinstance(model, Model) else read_model(model)
+        )
+        model = Model(spec, weights)  # in float32, whatever it was
         if calibration is None:
             precision, trial = "float32", trial_samples(spec)
             _write_float(folder, model, weights, format)

@@ -48,7 +48,7 @@ def round_columns(matrix: np.ndarray, *, for_integer_product: bool = False) -> R
 def plan_product(rows: np.ndarray, kernel: np.ndarray) -> Product:
     """For inputs like the sample `rows`.
 
-    Smoothing (SmoothQuant, arXiv 2211.10438) moves half of each outlier channel's size into the
+    Smoothing (SmoothQuant, arXiv 2211.10438) shifts half of each outlier channel's size into the
     kernel. The rows are first made equally long, so that a few huge tokens do not decide it.
     """
     directions = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), TINY)

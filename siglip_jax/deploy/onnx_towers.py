@@ -12,9 +12,9 @@ from onnx import TensorProto
 
 from siglip_jax.deploy.onnx_graph import Graph, Value
 from siglip_jax.deploy.onnx_transformer import Arrays, Transformer
+from siglip_jax.errors import require
 from siglip_jax.inference.onnx_runtime import INPUT_NAMES
 from siglip_jax.inference.runtime import Tower, example_input
-from siglip_jax.models.bert import PAD_ID
 from siglip_jax.models.config import (
     BertConfig,
     Convolution,
@@ -24,7 +24,9 @@ from siglip_jax.models.config import (
     TextTowerConfig,
     VitConfig,
 )
-from siglip_jax.models.resnet import NORM_EPSILON
+from siglip_jax.models.parameters import under
+from siglip_jax.models.towers.bert import PAD_ID
+from siglip_jax.models.towers.resnet import NORM_EPSILON
 from siglip_jax.storage import Path
 
 
@@ -37,10 +39,13 @@ def write_tower(
 ) -> Path:
     """Writes TOWER.onnx, which it returns, and TOWER.weights."""
     path, sizes = folder / f"{tower}.onnx", getattr(config, tower)
-    own = {n.removeprefix(f"{tower}/"): w for n, w in weights.items() if n.startswith(f"{tower}/")}
+    require(
+        type(sizes) in BUILDERS,
+        f"the ONNX exporter does not know the {tower} tower {sizes.kind!r}; use stablehlo",
+    )
     with open(path.with_suffix(".weights"), "wb") as file:
         graph = new_graph(file, f"{tower}.weights")
-        embeddings = BUILDERS[type(sizes)](graph, own, sizes, INPUT_NAMES[tower])
+        embeddings = BUILDERS[type(sizes)](graph, under(tower, weights), sizes, INPUT_NAMES[tower])
         unit = graph.op("LpNormalization", embeddings)
         graph.output("embeddings", unit, ["batch", config.width])
     path.write_bytes(graph.serialise(INPUT_NAMES[tower], example_input(config, tower)))
@@ -67,7 +72,7 @@ def _vit(graph: Graph, weights: Arrays, config: VitConfig, pixels: Value) -> Val
 def _resnet(graph: Graph, weights: Arrays, config: ResNetConfig, pixels: Value) -> Value:
     def layer(x: Value, shape: Convolution) -> Value:
         """With its batch norm folded in."""
-        name, side, inputs, outputs, stride, _ = shape
+        name, side, inputs, outputs, stride = shape
         gain = weights[f"{name}/scale"] / np.sqrt(weights[f"{name}/running_var"] + NORM_EPSILON)
         kernel = (weights[f"{name}/kernel"] * gain).reshape(side, side, inputs, outputs)
         bias = weights[f"{name}/bias"] - weights[f"{name}/running_mean"] * gain

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from siglip_jax.deploy.onnx_graph import Graph, Value
-from siglip_jax.models.config import TowerConfig
+from siglip_jax.models.config import TransformerConfig
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -16,7 +16,7 @@ Arrays = Mapping[str, np.ndarray]
 class Transformer:
     """`weights` are one tower's. The methods' `name`s are prefixes, such as "layers/3/mlp"."""
 
-    def __init__(self, graph: Graph, weights: Arrays, config: TowerConfig, length: int):
+    def __init__(self, graph: Graph, weights: Arrays, config: TransformerConfig, length: int):
         self.graph, self.op = graph, graph.op
         self.config, self.length = config, length
         self.head_width = config.width // config.heads
@@ -81,8 +81,8 @@ class Transformer:
             3, "Split", self._swap(heads, 0, 2, 1, 3), axis=1, num_outputs=3
         )
         scores = self.op("MatMul", query, self._swap(key, 0, 1, 3, 2))
-        shares = self.op("Softmax", self.op("Add", scores, mask) if mask else scores)
-        mixed = self._swap(self.op("MatMul", shares, value), 0, 2, 1, 3)
+        weights = self.op("Softmax", self.op("Add", scores, mask) if mask else scores)
+        mixed = self._swap(self.op("MatMul", weights, value), 0, 2, 1, 3)
         return self.linear(f"{name}/out", self.rows(mixed), self._gain(name))
 
     def pool(self, name: str, probe: Value | np.ndarray, x: Value) -> Value:
@@ -94,8 +94,8 @@ class Transformer:
         query = self.linear(f"{name}/query", self.op("Identity", probe), self.head_width**-0.5)
         folded = self._per_head(self.op("Reshape", query, by_head), keys.transpose(1, 2, 0))
         x = self._by_example(x)
-        shares = self.op("Softmax", self.op("MatMul", folded, self._swap(x, 0, 2, 1)))
-        mixed = self._per_head(self.op("MatMul", shares, x), values.transpose(1, 0, 2))
+        weights = self.op("Softmax", self.op("MatMul", folded, self._swap(x, 0, 2, 1)))
+        mixed = self._per_head(self.op("MatMul", weights, x), values.transpose(1, 0, 2))
         mixed = self.op("Add", self.rows(mixed), self.weights[f"{name}/value/bias"])
         return self.linear(f"{name}/out", mixed, self._gain(name))
 

@@ -1,17 +1,24 @@
 """Score a model on a source: retrieval both ways, and zero-shot classification."""
 
 import dataclasses
+import os
+from typing import Any
 
 import numpy as np
 
 from siglip_jax.data.division import Division
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
+from siglip_jax.data.sources import open_source
+from siglip_jax.data.subsets import limited
+from siglip_jax.evaluation.config import EvalConfig
 from siglip_jax.evaluation.embeddings import Advance, Embedder, embed_source
 from siglip_jax.evaluation.ranking import match_ranks
 from siglip_jax.evaluation.samples import Samples, sample_retrievals
 from siglip_jax.evaluation.scores import RECALL_AT, TOP, Scores, hit_rates
 from siglip_jax.evaluation.tasks import retrieval_task, zero_shot_task
+from siglip_jax.inference import load
+from siglip_jax.storage import PathLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +29,8 @@ class Evaluation:
 
 
 def evaluate(
-    model: Embedder,
-    source: Source,
+    model: Embedder | PathLike,
+    source: Any,
     *,
     limit: int | None = None,
     samples: bool = True,
@@ -32,9 +39,18 @@ def evaluate(
 ) -> Evaluation:
     """Score the first `limit` records. Every host must call it, and gets the same result.
 
+    A SOURCE or a dataset is opened as `siglip eval` does: at its test split if it has one, and
+    with a `limit` spread over its classes. A `Source` is taken as it is.
+
     `samples` takes a second pass over the source, to fetch a few pictures. If the run's `division`
     shows that it has trained on any of the pictures, the scores say so.
     """
+    if not isinstance(source, Source):
+        is_name = isinstance(source, str | os.PathLike)
+        opened = EvalConfig(source=os.fspath(source)).open() if is_name else open_source(source)
+        source = limited(opened, limit)
+    if isinstance(model, str | os.PathLike):
+        model = load(model)
     embedded = embed_source(model, source, limit=limit, advance=advance)
     if not embedded.entries:
         raise embedded.skipped.nothing_usable(source.name)

@@ -25,10 +25,10 @@ def match_ranks(
     """
     rows, columns = matches.T
     matched = _similarities_of(images, texts, matches, tile)
-    image_bar = _bars(len(images), rows, matched)
-    text_bar = _bars(len(texts), columns, matched)
-    image_ranks = np.where(np.isnan(image_bar), np.inf, 0)
-    text_ranks = np.where(np.isnan(text_bar), np.inf, 0)
+    image_threshold = _thresholds(len(images), rows, matched)
+    text_threshold = _thresholds(len(texts), columns, matched)
+    image_ranks = np.where(np.isnan(image_threshold), np.inf, 0)
+    text_ranks = np.where(np.isnan(text_threshold), np.inf, 0)
     for top in range(0, len(images), tile):
         down = slice(top, top + tile)
         in_band = matches[rows // tile == top // tile]
@@ -37,8 +37,8 @@ def match_ranks(
             block = images[down] @ texts[across].T
             in_block = in_band[in_band[:, 1] // tile == left // tile] % tile
             block[tuple(in_block.T)] = -np.inf  # matches do not compete with one another
-            image_ranks[down] += _count_unbeaten(block, image_bar[down, None], axis=1)
-            text_ranks[across] += _count_unbeaten(block, text_bar[None, across], axis=0)
+            image_ranks[down] += _count_unbeaten(block, image_threshold[down, None], axis=1)
+            text_ranks[across] += _count_unbeaten(block, text_threshold[None, across], axis=0)
     return image_ranks, text_ranks
 
 
@@ -49,13 +49,13 @@ def _similarities_of(
     return np.concatenate([np.vecdot(images[piece[:, 0]], texts[piece[:, 1]]) for piece in pieces])
 
 
-def _bars(count: int, owners: np.ndarray, matched: np.ndarray) -> np.ndarray:
+def _thresholds(count: int, owners: np.ndarray, matched: np.ndarray) -> np.ndarray:
     """The similarity below which a candidate is beaten by each query's best match."""
     best = np.full(count, np.nan, np.float32)
     np.fmax.at(best, owners, matched)
     return best - np.float32(TIE)
 
 
-def _count_unbeaten(block: np.ndarray, bars: np.ndarray, axis: int) -> np.ndarray:
+def _count_unbeaten(block: np.ndarray, thresholds: np.ndarray, axis: int) -> np.ndarray:
     # Not `>=`, which would leave NaN out.
-    return block.shape[axis] - (block < bars).sum(axis, dtype=np.int32)
+    return block.shape[axis] - (block < thresholds).sum(axis, dtype=np.int32)

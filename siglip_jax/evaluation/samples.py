@@ -61,7 +61,7 @@ def _thumbnails(source: Source, wanted: set[int]) -> dict[int, str]:
             for record in own_records(source, max(wanted))
             if record.index in wanted
         ]
-    return {index: uri for share in gather_json(own) for index, uri in share}
+    return {index: uri for of_host in gather_json(own) for index, uri in of_host}
 
 
 def _show(ranking: Ranking, queries: dict[int, str], candidates: dict[int, str]) -> list[Retrieval]:

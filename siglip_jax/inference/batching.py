@@ -47,27 +47,28 @@ class Batcher:
         self._config = config
 
     def embed(
-        self, run: Callable[[jax.Array], jax.Array], tower: Tower, items: Items, prepare: Prepare
+        self,
+        run: Callable[[jax.Array], jax.Array],
+        tower: Tower,
+        items: Items,
+        prepare: Prepare,
+        shape: tuple[int, ...] | None = None,
     ) -> np.ndarray:
+        """What `run` gives for each item: an embedding, or an array of `shape`."""
         devices = len(self._rows.addressable_devices)
         batch_size = devices * rows_per_device(self._config, tower, self.chip)
         most = len(items) if self._rows.is_fully_addressable else max(gather_json(len(items)))
-        embeddings = np.empty((len(items), self._config.width), np.float32)
+        embeddings = np.empty((len(items), *(shape or [self._config.width])), np.float32)
         running: list[tuple[np.ndarray, jax.Array]] = []
-
-        def collect() -> None:
-            destination, result = running.pop(0)
-            destination[:] = own_rows(result)[: len(destination)]
-
         for start in range(0, most, batch_size):
             batch = slice(start, start + batch_size)
             padded = _pad(prepare(items[batch]), min(batch_size, most - start), devices)
             inputs = jax.make_array_from_process_local_data(self._rows, padded)
             running.append((embeddings[batch], run(inputs)))
-            if len(running) > 1:  # one batch stays on the device while the next is prepared
-                collect()
-        if running:
-            collect()
+            # One batch stays on the device while the next is prepared.
+            while len(running) > (1 if batch.stop < most else 0):
+                destination, result = running.pop(0)
+                destination[:] = own_rows(result)[: len(destination)]
         return embeddings
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from siglip_jax.inference.model import Images, Model
+from siglip_jax.inference.model import Images, Model, as_list
 
 
 class Match(NamedTuple):
@@ -19,6 +19,7 @@ def classify(
     model: Model, images: Images, labels: Sequence[str], template: str = "{}"
 ) -> list[list[Match]]:
     """Each image's labels, best first. A label's prompt is `template` with it in place of {}."""
+    labels = as_list(labels)
     prompts = [template.replace("{}", label) for label in labels]
     logits = model.logits(images, prompts, prompts=True).astype(np.float64)
     sigmoid = np.exp(-np.logaddexp(0, -logits))

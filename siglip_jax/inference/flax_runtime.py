@@ -57,3 +57,14 @@ class FlaxRuntime:
     def embed(self, tower: Tower, items: Items, prepare: Prepare) -> np.ndarray:
         run = functools.partial(unit_embeddings, getattr(self.module, tower))
         return self._batcher.embed(run, tower, items, prepare)
+
+    def patch_features(self, items: Items, prepare: Prepare) -> np.ndarray:
+        tower = self.module.image
+        shape = _patch_features.eval_shape(tower, self._config.image.example()[None]).shape[1:]
+        run = functools.partial(_patch_features, tower)
+        return self._batcher.embed(run, "image", items, prepare, shape)
+
+
+@jax.jit
+def _patch_features(tower: Any, pixels: jax.Array) -> jax.Array:
+    return tower.features(pixels).patches.astype(jnp.float32)

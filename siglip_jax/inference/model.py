@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.images import Array, ImageInput, as_numpy, load_pixels
 from siglip_jax.data.pictures.levels import CHANNELS
 from siglip_jax.errors import UserError
-from siglip_jax.inference.runtime import Runtime
+from siglip_jax.inference.runtime import Items, Prepare, Runtime
 from siglip_jax.storage import PathLike
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from siglip_jax.models.siglip import SigLIP
 
-Images = Iterable[ImageInput] | Array
+Images = ImageInput | Iterable[ImageInput]
 
 
 class Model:
@@ -76,13 +76,18 @@ class Model:
 
     def embed_images(self, images: Images) -> np.ndarray:
         """Unit embeddings [N, d] of paths, encoded bytes, PIL images or arrays, of any size."""
+        return self._on_pictures(functools.partial(self._runtime.embed, "image"), images)
+
+    def patch_features(self, images: Images) -> np.ndarray:
+        """The image tower's output before pooling, [N, patches, tower width], row by row."""
+        return self._on_pictures(self._flax.patch_features, images)
+
+    def _on_pictures(
+        self, run: Callable[[Items, Prepare], np.ndarray], images: Images
+    ) -> np.ndarray:
         decode = functools.partial(load_pixels, spec=self.spec.image)
         with ThreadPoolExecutor() as pool:
-            return self._runtime.embed(
-                "image",
-                _as_pictures(images),
-                lambda batch: np.stack(list(pool.map(decode, batch))),
-            )
+            return run(_as_pictures(images), lambda batch: np.stack(list(pool.map(decode, batch))))
 
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """Unit embeddings [N, d] of uint8 [N, size, size, 3], resized as `spec.image` says."""
@@ -91,7 +96,7 @@ class Model:
     def embed_texts(self, texts: Iterable[str], *, prompts: bool = False) -> np.ndarray:
         """Unit embeddings [M, d]. With `prompts`, texts are treated as zero-shot prompts."""
         tokenize = functools.partial(self.spec.tokenizer, prompts=prompts)
-        return self._runtime.embed("text", _as_list(texts, "texts"), tokenize)
+        return self._runtime.embed("text", as_list(texts), tokenize)
 
     def logits(self, images: Images, texts: Iterable[str], *, prompts: bool = False) -> np.ndarray:
         """[N, M]. The sigmoid of a logit is the probability that its pair matches."""
@@ -108,7 +113,7 @@ class Model:
 def _as_pictures(images: Images) -> list[Any]:
     """An array of numbers is one picture, or a batch of them."""
     if not isinstance(images, Array) or len(shape := np.shape(images)) < 2:
-        return _as_list(images, "images")
+        return as_list(images)
     if len(shape) == 2 or (len(shape) == 3 and shape[2] in CHANNELS):
         return [images]
     if len(shape) == 3 and shape[0] in (3, 4):
@@ -119,7 +124,12 @@ def _as_pictures(images: Images) -> list[Any]:
     return list(as_numpy(images))
 
 
-def _as_list(items: Any, name: str) -> list[Any]:
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise UserError(f"{name} must be a list; put a single one in brackets")
-    return list(items)
+def as_list(items: Any) -> list[Any]:
+    """One text, path or picture is a list of one."""
+    if isinstance(items, np.ndarray) and not items.ndim:
+        return [items.item()]
+    return (
+        [items]
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable)
+        else list(items)
+    )

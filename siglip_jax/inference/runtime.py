@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from siglip_jax.models.config import ModelConfig, ResNetConfig
+from siglip_jax.models.config import ModelConfig
 
 Tower = Literal["image", "text"]
 TOWERS: tuple[Tower, ...] = ("image", "text")
@@ -22,14 +22,10 @@ class Runtime(Protocol):
 
 def rows_that_fit(config: ModelConfig, tower: Tower, activations: int) -> int:
     """The largest batch, a power of two, whose widest activation has at most so many elements."""
-    sizes = getattr(config, tower)
-    is_resnet = isinstance(sizes, ResNetConfig)
-    widest = (sizes.size // 2) ** 2 * sizes.stem if is_resnet else sizes.length * sizes.mlp_dim
+    widest = getattr(config, tower).widest_activation
     return min(2 ** (max(1, activations // widest).bit_length() - 1), MAX_ROWS)
 
 
 def example_input(config: ModelConfig, tower: Tower) -> np.ndarray:
     """One row, with the shape and type that an exported tower takes."""
-    if tower == "image":
-        return np.zeros((config.image.size, config.image.size, 3), np.uint8)
-    return np.zeros(config.text.length, np.int32)
+    return getattr(config, tower).example()

@@ -1,11 +1,13 @@
 """The sizes of a model, and how it is run."""
 
+import abc
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from siglip_jax.errors import UserError
+import numpy as np
+
+from siglip_jax.errors import UserError, require
 
 if TYPE_CHECKING:  # ONNX exports are described by these classes, and run without JAX.
     from jax.sharding import AbstractMesh, Mesh
@@ -14,8 +16,6 @@ if TYPE_CHECKING:  # ONNX exports are described by these classes, and run withou
 
 DTYPES = ("float32", "bfloat16", "float16")
 REMAT_POLICIES = ("none", "dots", "full")
-
-
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -28,11 +28,57 @@ class LayerStyle(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ImageTowerConfig:
+class TowerConfig(abc.ABC):
+    """A tower's sizes, as model.json stores them under its `kind`."""
+
+    side: ClassVar[str]
+    kind: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = f"{self.side} {field.name}", getattr(self, field.name)
+            if field.type is int and (not isinstance(value, int) or value < 1):
+                raise UserError(f"{name} is {value!r}; it must be a positive integer")
+            if isinstance(value, list):  # from JSON; `jit` needs a config that can be hashed
+                object.__setattr__(self, field.name, tuple(value))
+        width, heads = vars(self).get("width", 0), vars(self).get("heads", 1)
+        require(not width % heads, f"{self.side} width {width} is no multiple of its {heads} heads")
+
+    @abc.abstractmethod
+    def example(self) -> np.ndarray:
+        """One input, with the shape and type that an exported tower takes."""
+
+    @property
+    def embedding_width(self) -> int:
+        """A text tower's head projects to that of the image tower instead."""
+        return vars(self).get("projection") or vars(self)["width"]
+
+    @property
+    def widest_activation(self) -> int:
+        """Its elements, for one example. Inference chooses its batch size by this."""
+        return self.example().size
+
+    @property
+    def style(self) -> LayerStyle:
+        return LayerStyle()
+
+
+@dataclass(frozen=True)
+class ImageConfig(TowerConfig):
+    """Of any image tower. It needs a field `projection` or `width`, for that of the embeddings."""
+
+    side = "image"
+    size: int
+
+    def example(self) -> np.ndarray:
+        return np.zeros((self.size, self.size, 3), np.uint8)
+
+
+@dataclass(frozen=True)
+class ImageTowerConfig(ImageConfig):
     """SigLIP's ViT with attention pooling. Its width is that of the embeddings."""
 
-    kind: ClassVar[str] = "siglip"
-    size: int
+    kind = "siglip"
     patch_size: int
     width: int
     depth: int
@@ -40,7 +86,7 @@ class ImageTowerConfig:
     mlp_dim: int
 
     def __post_init__(self) -> None:
-        _check_tower("image", self)
+        super().__post_init__()
         if self.size < self.patch_size:
             raise UserError(f"image size {self.size} is below the patch size {self.patch_size}")
 
@@ -54,15 +100,15 @@ class ImageTowerConfig:
         return self.grid**2
 
     @property
-    def style(self) -> LayerStyle:
-        return LayerStyle()
+    def widest_activation(self) -> int:
+        return self.length * self.mlp_dim
 
 
 @dataclass(frozen=True)
 class VitConfig(ImageTowerConfig):
     """A ViT that is pooled at a class token and then projected, as from ViT, MAE and DINOv2."""
 
-    kind: ClassVar[str] = "vit"
+    kind = "vit"
     projection: int = 256
     norm_epsilon: float = 1e-12
     layer_scale: bool = False
@@ -80,14 +126,13 @@ class Convolution(NamedTuple):
     inputs: int
     outputs: int
     stride: int
-    grid: int  # the side of its output
 
 
 @dataclass(frozen=True)
-class ResNetConfig:
+class ResNetConfig(ImageConfig):
     """A ResNet whose pooled features are projected. The defaults are ResNet-50's."""
 
-    kind: ClassVar[str] = "resnet"
+    kind = "resnet"
     size: int = 224
     projection: int = 256
     stem: int = 64
@@ -96,40 +141,39 @@ class ResNetConfig:
     pixel_mean: tuple[float, ...] = IMAGENET_MEAN
     pixel_std: tuple[float, ...] = IMAGENET_STD
 
-    def __post_init__(self) -> None:
-        _check_fields("image", self)
-
     @property
     def width(self) -> int:
         return self.widths[-1]
 
+    @property
+    def widest_activation(self) -> int:
+        return (self.size // 2) ** 2 * self.stem
+
     def blocks(self) -> list[list[Convolution]]:
         """The stem, and then the layers of each bottleneck."""
-        blocks = [[Convolution("stem", 7, 3, self.stem, 2, math.ceil(self.size / 2))]]
-        inputs, grid = self.stem, math.ceil(self.size / 4)
+        blocks, inputs = [[Convolution("stem", 7, 3, self.stem, 2)]], self.stem
         for stage, (width, depth) in enumerate(zip(self.widths, self.depths, strict=True)):
             for index in range(depth):
-                name, narrow, stride = (
-                    f"{stage}/{index}",
-                    width // 4,
-                    2 if stage and not index else 1,
-                )
-                layers = [Convolution(f"{name}/reduce", 1, inputs, narrow, 1, grid)]
-                grid = math.ceil(grid / stride)
-                layers.append(Convolution(f"{name}/mix", 3, narrow, narrow, stride, grid))
-                layers.append(Convolution(f"{name}/expand", 1, narrow, width, 1, grid))
+                name, narrow = f"{stage}/{index}", width // 4
+                stride = 2 if stage and not index else 1
+                layers = [
+                    Convolution(f"{name}/reduce", 1, inputs, narrow, 1),
+                    Convolution(f"{name}/mix", 3, narrow, narrow, stride),
+                    Convolution(f"{name}/expand", 1, narrow, width, 1),
+                ]
                 if inputs != width or stride != 1:
-                    layers.append(Convolution(f"{name}/shortcut", 1, inputs, width, stride, grid))
+                    layers.append(Convolution(f"{name}/shortcut", 1, inputs, width, stride))
                 blocks.append(layers)
                 inputs = width
         return blocks
 
 
 @dataclass(frozen=True)
-class TextTowerConfig:
+class TextTowerConfig(TowerConfig):
     """SigLIP's unmasked transformer, pooled at its last position and projected."""
 
-    kind: ClassVar[str] = "siglip"
+    side = "text"
+    kind = "siglip"
     length: int
     vocab_size: int
     width: int
@@ -137,54 +181,40 @@ class TextTowerConfig:
     heads: int
     mlp_dim: int
 
-    def __post_init__(self) -> None:
-        _check_tower("text", self)
+    def example(self) -> np.ndarray:
+        return np.zeros(self.length, np.int32)
 
     @property
-    def style(self) -> LayerStyle:
-        return LayerStyle()
+    def widest_activation(self) -> int:
+        return self.length * self.mlp_dim
 
 
 @dataclass(frozen=True)
 class BertConfig(TextTowerConfig):
     """BERT, which ignores padding, pooled at its first token and projected."""
 
-    kind: ClassVar[str] = "bert"
+    kind = "bert"
 
     @property
     def style(self) -> LayerStyle:
         return LayerStyle(1e-12, exact_gelu=True, norm_after=True)
 
 
-TowerConfig = ImageTowerConfig | TextTowerConfig  # the transformers
+TransformerConfig = ImageTowerConfig | TextTowerConfig
+# The kinds that can be described without JAX. `towers.base.tower_for` adds any other.
 IMAGE_KINDS: dict[str, Any] = {c.kind: c for c in (ImageTowerConfig, VitConfig, ResNetConfig)}
 TEXT_KINDS: dict[str, Any] = {c.kind: c for c in (TextTowerConfig, BertConfig)}
 
 
-def _check_fields(name: str, tower: Any) -> None:
-    for field in dataclasses.fields(tower):
-        value = getattr(tower, field.name)
-        if field.type is int and (not isinstance(value, int) or value < 1):
-            raise UserError(f"{name} {field.name} is {value!r}; it must be a positive integer")
-        if isinstance(value, list):  # from JSON; `jit` needs a config that can be hashed
-            object.__setattr__(tower, field.name, tuple(value))
-
-
-def _check_tower(name: str, tower: TowerConfig) -> None:
-    _check_fields(name, tower)
-    if tower.width % tower.heads:
-        raise UserError(f"{name} width {tower.width} is no multiple of its {tower.heads} heads")
-
-
 @dataclass(frozen=True)
 class ModelConfig:
-    image: ImageTowerConfig | ResNetConfig
+    image: ImageConfig
     text: TextTowerConfig
 
     @property
     def width(self) -> int:
         """Of the embeddings."""
-        return getattr(self.image, "projection", self.image.width)
+        return self.image.embedding_width
 
 
 @dataclass(frozen=True)
@@ -223,9 +253,6 @@ class Compute:
         for name in ("dropout", "patch_drop"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise UserError(f"{name} is {value}; it must be at least 0 and below 1")
-
-    def kept_patches(self, image: ImageTowerConfig) -> int:
-        return max(1, round(image.length * (1 - self.patch_drop)))
 
 
 PLAIN = Compute()

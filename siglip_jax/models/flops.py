@@ -1,73 +1,79 @@
-"""The FLOPs of one example's forward pass: the matrix products that are really computed."""
+"""One example's forward FLOPs: the matrix products and convolutions in a trace of its tower."""
 
-from siglip_jax.models.config import (
-    PLAIN,
-    BertConfig,
-    Compute,
-    Convolution,
-    ImageTowerConfig,
-    ModelConfig,
-    ResNetConfig,
-    TextTowerConfig,
-    TowerConfig,
-    VitConfig,
-)
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from siglip_jax.models.config import PLAIN, Compute, ModelConfig, TowerConfig
+from siglip_jax.models.parameters import Scope
+from siglip_jax.models.towers.base import build_tower, tower_shapes
+
+EXAMPLE, TRAINED = 1, 2  # bits, for what a value depends on
+Counts = dict[str, float]
 
 
 def image_flops(config: ModelConfig, compute: Compute = PLAIN) -> float:
-    image = config.image
-    head = 2 * image.width * config.width
-    if isinstance(image, ResNetConfig):
-        layers = [layer for block in image.blocks() for layer in block]
-        return float(head + sum(map(_convolution, layers)))
-    patches = compute.kept_patches(image)
-    embedding = _patch_embedding(image, patches)
-    if isinstance(image, VitConfig):
-        return float(embedding + _pooled_at_last(image, patches + 1) + head)
-    # The probe's query is the same for all examples, so only the value and output kernels count.
-    pool = _one_query(image, patches, kernels=2)
-    return float(embedding + image.depth * _layer(image, patches) + pool)
+    return _flops(config.image, config.width, compute)["all"]
 
 
 def text_flops(config: ModelConfig) -> float:
-    text = config.text
-    head = 2 * text.width * config.width
-    if isinstance(text, BertConfig):
-        return float(text.depth * _layer(text, text.length) + head)
-    return float(_pooled_at_last(text, text.length) + head)
+    return _flops(config.text, config.width, PLAIN)["all"]
 
 
-def input_flops(tower: TowerConfig | ResNetConfig, compute: Compute, adapters: bool) -> float:
+def input_flops(tower: TowerConfig, compute: Compute, adapters: bool) -> float:
     """The first products of a tower, whose inputs depend on nothing that is trained.
 
     With `adapters` in its layers and all else frozen, that includes the first query, key and value.
     """
-    if isinstance(tower, ResNetConfig):
-        return float(_convolution(tower.blocks()[0][0]))
-    length, embedding = tower.length, 0
-    if isinstance(tower, ImageTowerConfig):
-        length = compute.kept_patches(tower)
-        embedding = _patch_embedding(tower, length)
-    only_pools = tower.depth == 1 and isinstance(tower, VitConfig | TextTowerConfig)
-    projections = 1 if only_pools and not isinstance(tower, BertConfig) else 3 * length
-    return float(embedding + adapters * 2 * projections * tower.width**2)
+    return _flops(tower, tower.embedding_width, compute, adapters)["first"]
 
 
-def _convolution(c: Convolution) -> int:
-    return 2 * (c.grid * c.side) ** 2 * c.inputs * c.outputs
+def _flops(tower: TowerConfig, width: int, compute: Compute, adapters: bool = False) -> Counts:
+    jaxpr, names = _trace(tower, width, compute.patch_drop if tower.side == "image" else 0)
+    trained = [not adapters or ("/layers/" in name and name.endswith("/kernel")) for name in names]
+    flops = {"all": 0.0, "first": 0.0}
+    _count(jaxpr, [EXAMPLE, *(TRAINED * is_trained for is_trained in trained)], flops)
+    return flops
 
 
-def _patch_embedding(tower: ImageTowerConfig, patches: int) -> int:
-    return 2 * patches * 3 * tower.patch_size**2 * tower.width
+@functools.cache
+def _trace(tower: TowerConfig, width: int, patch_drop: float) -> tuple[Jaxpr, list[str]]:
+    """Its arguments are one example, and then the weights of these names."""
+    shapes = tower_shapes(tower, width)
+    compute = Compute(patch_drop=patch_drop, unroll=True, fused_attention=False)
+
+    def run(inputs: jax.Array, *arrays: jax.Array) -> jax.Array:
+        weights = Scope(dict(zip(shapes, arrays, strict=True))) / tower.side
+        keys = jax.random.key(0)[None] if patch_drop else None
+        return build_tower(weights, tower, compute, width)(inputs, keys)
+
+    return jax.make_jaxpr(run)(tower.example()[None], *shapes.values()).jaxpr, list(shapes)
 
 
-def _pooled_at_last(tower: TowerConfig, length: int) -> int:
-    return (tower.depth - 1) * _layer(tower, length) + _one_query(tower, length, kernels=4)
+def _count(jaxpr: Any, arguments: list[int], flops: Counts, repeats: int = 1) -> list[int]:
+    """Adds to `flops`. Given what the arguments depend on, returns what the results depend on."""
+    depends = dict(zip(map(id, jaxpr.invars), arguments, strict=False))
+    for equation in jaxpr.eqns:
+        inputs = [depends.get(id(value), 0) for value in equation.invars]
+        outputs = [functools.reduce(int.__or__, inputs, 0)] * len(equation.outvars)
+        # Products of weights alone, such as the pooling probe's query, serve the whole batch.
+        if (terms := _terms(equation)) and outputs[0] & EXAMPLE:
+            own = 2 * terms * equation.outvars[0].aval.size
+            flops["all"] += repeats * own
+            flops["first"] += own if EXAMPLE in inputs and not inputs[0] & inputs[1] else 0
+        for inner in jaxprs_in_params(equation.params):  # of a `jit`, or a scan of some length
+            outputs = _count(inner, inputs, flops, repeats * equation.params.get("length", 1))
+        depends.update(zip(map(id, equation.outvars), outputs, strict=False))
+    return [depends.get(id(value), 0) for value in jaxpr.outvars]
 
 
-def _layer(tower: TowerConfig, length: int) -> int:
-    return 2 * length * tower.width * (4 * tower.width + 2 * tower.mlp_dim + 2 * length)
-
-
-def _one_query(tower: TowerConfig, length: int, kernels: int) -> int:
-    return 2 * tower.width * (kernels * tower.width + 2 * tower.mlp_dim + 2 * tower.heads * length)
+def _terms(equation: Any) -> int:
+    """How many products add up to each element of its result."""
+    if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return 0
+    axes, shape = equation.params["dimension_numbers"], equation.invars[1].aval.shape
+    summed = axes[0][1] if equation.primitive.name == "dot_general" else axes.rhs_spec[1:]
+    return math.prod(shape[axis] for axis in summed)

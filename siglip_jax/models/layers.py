@@ -1,21 +1,20 @@
-"""The small layers. Each is made from its own weights, and computes in its input's dtype."""
+"""The small layers, with big_vision's initialisers. Each computes in its input's dtype."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.nn import initializers
+from jax.nn.initializers import Initializer
 
-from siglip_jax.models.parameters import Weights
+from siglip_jax.models.config import TransformerConfig
+from siglip_jax.models.parameters import Scope, under
 
 # One PRNG key per example, or None for no randomness.
 Keys = jax.Array | None
-
-
-def under(prefix: str, weights: Weights) -> Weights:
-    """The weights whose names start with `prefix`, by the rest of their names."""
-    start = f"{prefix}/"
-    return {name[len(start) :]: array for name, array in weights.items() if name.startswith(start)}
+LECUN = initializers.lecun_normal()
 
 
 def precision_for(x: jax.Array) -> jax.lax.Precision | None:
@@ -39,11 +38,29 @@ def _times(rows: jax.Array, matrix: nnx.Param) -> jax.Array:
     return jnp.dot(rows, matrix[...].astype(rows.dtype), precision=precision_for(rows))
 
 
+def xavier(key: jax.Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> jax.Array:
+    """Of a matrix, or of each in a stack."""
+    return initializers.xavier_uniform(batch_axis=tuple(range(len(shape) - 2)))(key, shape, dtype)
+
+
+def table(weights: Scope, name: str, rows: int, width: int) -> nnx.Param:
+    """The embeddings of tokens or positions."""
+    return weights.param(name, (rows, width), initializers.normal(width**-0.5))
+
+
 class Linear(nnx.Module):
-    def __init__(self, weights: Weights):
-        self.kernel = nnx.Param(weights["kernel"])
-        self.bias = nnx.Param(weights["bias"])
-        self.adapter = nnx.List(nnx.Param(a) for _, a in sorted(under("kernel", weights).items()))
+    def __init__(
+        self,
+        weights: Scope,
+        inputs: int,
+        outputs: int,
+        kernel: Initializer = LECUN,
+        bias: Initializer = initializers.zeros,
+    ):
+        self.kernel = weights.param("kernel", (inputs, outputs), kernel)
+        self.bias = weights.param("bias", (outputs,), bias)
+        adapter = sorted(under("kernel", weights.given).items())
+        self.adapter = nnx.List(nnx.Param(factor) for _, factor in adapter)
 
     def matrix(self, dtype: jnp.dtype) -> jax.Array:
         """The kernel, with its adapter if it has one."""
@@ -62,11 +79,16 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
+def image_head(weights: Scope, inputs: int, outputs: int) -> Linear:
+    """Orthogonal, so that a head as wide as a pretrained tower keeps all its similarities."""
+    return Linear(weights / "head", inputs, outputs, initializers.orthogonal())
+
+
 class LayerNorm(nnx.Module):
-    def __init__(self, weights: Weights, epsilon: float):
-        self.epsilon = epsilon
-        self.scale = nnx.Param(weights["scale"])
-        self.bias = nnx.Param(weights["bias"])
+    def __init__(self, weights: Scope, config: TransformerConfig):
+        self.epsilon = config.style.epsilon
+        self.scale = weights.param("scale", (config.width,), initializers.ones)
+        self.bias = weights.param("bias", (config.width,), initializers.zeros)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -77,12 +99,11 @@ class LayerNorm(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, weights: Weights, exact_gelu: bool = False):
-        self.exact_gelu = exact_gelu
-        self.up = Linear(under("up", weights))
-        self.down = Linear(under("down", weights))
+    def __init__(self, weights: Scope, config: TransformerConfig):
+        self.exact_gelu, nearly_zero = config.style.exact_gelu, initializers.normal(1e-6)
+        self.up = Linear(weights / "up", config.width, config.mlp_dim, xavier, nearly_zero)
+        self.down = Linear(weights / "down", config.mlp_dim, config.width, xavier, nearly_zero)
 
     def __call__(self, x: jax.Array, rate: float = 0.0, keys: Keys = None) -> jax.Array:
-        return self.down(
-            dropout(jax.nn.gelu(self.up(x), approximate=not self.exact_gelu), rate, keys)
-        )
+        hidden = jax.nn.gelu(self.up(x), approximate=not self.exact_gelu)
+        return self.down(dropout(hidden, rate, keys))

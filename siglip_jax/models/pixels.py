@@ -3,17 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from siglip_jax.errors import UserError
+from siglip_jax.errors import require
 from siglip_jax.models.config import ResNetConfig, VitConfig
 
 
+def are_pixels(values: jax.Array) -> bool:
+    return values.dtype == jnp.uint8 or jnp.issubdtype(values.dtype, jnp.floating)
+
+
 def checked_pixels(pixels: jax.Array, size: int) -> jax.Array:
-    usable = pixels.dtype == jnp.uint8 or jnp.issubdtype(pixels.dtype, jnp.floating)
-    if pixels.shape[1:] != (size, size, 3) or not usable:
-        raise UserError(
-            f"pixels are {pixels.dtype}{list(pixels.shape)}; this model takes "
-            f"[N, {size}, {size}, 3], as uint8 or as floats in [-1, 1]"
-        )
+    wanted = f"this model takes [N, {size}, {size}, 3], as uint8 or as floats in [-1, 1]"
+    require(hasattr(pixels, "dtype"), f"the input is a {type(pixels).__name__}; {wanted}")
+    usable = pixels.shape[1:] == (size, size, 3) and are_pixels(pixels)
+    require(usable, f"pixels are {pixels.dtype}{list(pixels.shape)}; {wanted}")
     return jnp.asarray(pixels)
 
 
@@ -23,4 +25,5 @@ def signed(pixels: jax.Array) -> jax.Array:
 
 
 def standardised(pixels: jax.Array, config: ResNetConfig | VitConfig) -> jax.Array:
-    return ((signed(pixels) + 1) / 2 - jnp.array(config.pixel_mean)) / jnp.array(config.pixel_std)
+    unit = (signed(checked_pixels(pixels, config.size)) + 1) / 2
+    return (unit - jnp.array(config.pixel_mean)) / jnp.array(config.pixel_std)

@@ -1,19 +1,17 @@
 """Two towers: by default those of SigLIP (arXiv 2303.15343) and SigLIP 2 (arXiv 2502.14786)."""
 
+import functools
+import math
 from typing import Any
 
 import jax
 from flax import nnx
+from jax.nn.initializers import constant
 
-from siglip_jax.models.bert import BertTower
 from siglip_jax.models.config import PLAIN, Compute, ModelConfig
-from siglip_jax.models.layers import Keys, under
-from siglip_jax.models.parameters import Weights, init_weights
-from siglip_jax.models.resnet import ResNetTower
-from siglip_jax.models.towers import ImageTower, TextTower, VitTower
-
-IMAGE_TOWERS: dict[str, Any] = {"siglip": ImageTower, "vit": VitTower, "resnet": ResNetTower}
-TEXT_TOWERS: dict[str, Any] = {"siglip": TextTower, "bert": BertTower}
+from siglip_jax.models.layers import Keys
+from siglip_jax.models.parameters import Scope, Weights
+from siglip_jax.models.towers.base import build_tower
 
 
 class SigLIP(nnx.Module):
@@ -30,22 +28,34 @@ class SigLIP(nnx.Module):
         compute: Compute = PLAIN,
         *,
         rngs: nnx.Rngs | None = None,
-        weights: Weights | None = None,
+        weights: Weights | Scope | None = None,
     ):
         if weights is None:
             if rngs is None:
                 raise TypeError("SigLIP needs rngs= or weights=")
-            weights = init_weights(config, rngs.params())
+            weights = declarations(config).draw(rngs.params())
+        scope = weights if isinstance(weights, Scope) else Scope(weights)
         self.config = config
-        self.image = IMAGE_TOWERS[config.image.kind](under("image", weights), config.image, compute)
-        self.text = TEXT_TOWERS[config.text.kind](under("text", weights), config.text, compute)
-        self.log_scale = nnx.Param(weights["log_scale"])
-        self.bias = nnx.Param(weights["bias"])
+        self.log_scale = scope.param("log_scale", (), constant(math.log(10)))
+        self.bias = scope.param("bias", (), constant(-10))
+        self.image: Any = build_tower(scope / "image", config.image, compute, config.width)
+        self.text: Any = build_tower(scope / "text", config.text, compute, config.width)
 
-    def encode_image(self, pixels: jax.Array, *, keys: Keys = None) -> jax.Array:
-        """Embed [N, size, size, 3] pixels: uint8, or floats that are already in [−1, 1]."""
-        return self.image(pixels, keys)
+    def encode_image(self, inputs: Any, *, keys: Keys = None) -> jax.Array:
+        """Embed [N, size, size, 3] pixels (uint8, or floats in [−1, 1]), or `Patches`."""
+        return self.image(inputs, keys)
+
+    def patch_features(self, inputs: Any, *, keys: Keys = None) -> jax.Array:
+        """[N, patches, tower width]. `image.features` gives the embeddings with them."""
+        return self.image.features(inputs, keys).patches
 
     def encode_text(self, tokens: jax.Array, *, keys: Keys = None) -> jax.Array:
         """Embed [N, length] token ids, padded to the full length."""
         return self.text(tokens, keys)
+
+
+@functools.cache
+def declarations(config: ModelConfig) -> Scope:
+    """Every weight that the model's layers declare."""
+    SigLIP(config, weights=(scope := Scope(declared={})))
+    return scope

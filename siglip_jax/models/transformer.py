@@ -1,29 +1,38 @@
 """The stack of layers that all transformer towers share."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from siglip_jax.models.attention import Attention
-from siglip_jax.models.config import Compute, TowerConfig
+from siglip_jax.models.attention import Attention, Lengths
+from siglip_jax.models.config import Compute, TransformerConfig
 from siglip_jax.models.fsdp import gathered
-from siglip_jax.models.layers import Keys, LayerNorm, Mlp, dropout, fold_in, under
-from siglip_jax.models.parameters import Weights
+from siglip_jax.models.layers import Keys, LayerNorm, Mlp, dropout, fold_in
+from siglip_jax.models.parameters import Scope
 
-# How many of each example's positions, from its first on, are attended to; None for all.
-Lengths = jax.Array | None
+
+def padding_last(x: jax.Array, is_padding: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x` [n, l, w] reordered, where each position came from [n, l, 1], and the `Lengths`.
+
+    cuDNN masks only a sequence's end, so any padding goes there. Attention ignores order.
+    """
+    order = jnp.argsort(is_padding, axis=1, stable=True)[..., None]
+    x = jnp.take_along_axis(x, order, axis=1)
+    return x, order, jnp.maximum((~is_padding).sum(1, dtype=jnp.int32), 1)
 
 
 class Block(nnx.Module):
-    def __init__(self, weights: Weights, tower: TowerConfig, compute: Compute):
-        epsilon, exact_gelu, self.norm_after = tower.style
-        self.attention_norm = LayerNorm(under("attention_norm", weights), epsilon)
-        self.attention = Attention(under("attention", weights), tower.heads, compute)
-        self.mlp_norm = LayerNorm(under("mlp_norm", weights), epsilon)
-        self.mlp = Mlp(under("mlp", weights), exact_gelu)
-        self.gains = nnx.Dict({k: nnx.Param(v) for k, v in weights.items() if k.endswith("_gain")})
+    def __init__(self, weights: Scope, config: TransformerConfig, compute: Compute):
+        self.attention_norm = LayerNorm(weights / "attention_norm", config)
+        self.attention = Attention(weights / "attention", config, compute)
+        self.mlp_norm = LayerNorm(weights / "mlp_norm", config)
+        self.mlp = Mlp(weights / "mlp", config)
+        gains = {name: gain for name, gain in weights.given.items() if name.endswith("_gain")}
+        self.gains = nnx.Dict({name: nnx.Param(gain) for name, gain in gains.items()})
+        self.norm_after = config.style.norm_after
         self.rate = compute.dropout
         self.compute = compute
 
@@ -65,19 +74,18 @@ _RUN_BLOCK: dict[str, Callable[[Block, jax.Array, Keys, Lengths], jax.Array]] = 
 class Layers(nnx.Module):
     """One `Block` of stacked weights to scan over or, if unrolled, a `Block` for each layer."""
 
-    def __init__(self, weights: Weights, tower: TowerConfig, compute: Compute):
-        self.depth = tower.depth
+    def __init__(self, weights: Scope, config: TransformerConfig, compute: Compute):
+        self.depth = config.depth
         self.compute = compute
         if compute.unroll:
             # `unstack`'s gradient is one concatenation, where slices' would each be padded and
             # summed. NumPy arrays are iterated instead, which copies nothing.
-            stacks = (jnp.unstack(w) if isinstance(w, jax.Array) else w for w in weights.values())
-            layers = zip(*stacks, strict=True)
-            self.blocks = nnx.List(
-                Block(dict(zip(weights, layer, strict=True)), tower, compute) for layer in layers
-            )
+            given = weights.given
+            stacks = (jnp.unstack(w) if isinstance(w, jax.Array) else w for w in given.values())
+            layers = (dict(zip(given, layer, strict=True)) for layer in zip(*stacks, strict=True))
+            self.blocks = nnx.List(Block(Scope(layer), config, compute) for layer in layers)
         else:
-            self.stacked = Block(weights, tower, compute)
+            self.stacked = Block(dataclasses.replace(weights, stack=(self.depth,)), config, compute)
 
     def __call__(self, x: jax.Array, keys: Keys, lengths: Lengths = None) -> jax.Array:
         return self._first(self.depth, x, keys, lengths)

@@ -9,8 +9,8 @@ import numpy as np
 from siglip_jax.checkpoints.backbones import open_image_backbone, open_text_backbone
 from siglip_jax.data.images import ImageSpec, load_pixels
 from siglip_jax.models.config import Compute
-from siglip_jax.models.layers import under
-from siglip_jax.models.siglip import IMAGE_TOWERS, TEXT_TOWERS
+from siglip_jax.models.parameters import Scope, under
+from siglip_jax.models.towers.base import build_tower
 from tests.inference.samples import TEXTS, write_pictures
 
 IMAGE_MODELS = ["microsoft/resnet-50", "google/vit-base-patch16-224", "facebook/dinov2-small"]
@@ -25,13 +25,14 @@ def pixels():
 
 
 def our_features(name):
+    """What the head reads, through a head that is the identity."""
     if name == BERT:
         backbone = open_text_backbone(name, 64)
-        side, towers, inputs = "text", TEXT_TOWERS, backbone.tokenizer(TEXTS)
+        inputs = backbone.tokenizer(TEXTS)
     else:
-        backbone = open_image_backbone(name, 224, 256)
-        side, towers, inputs = "image", IMAGE_TOWERS, pixels()
-    weights = under(side, backbone.read_weights()) | {"head/kernel": 0.0, "head/bias": 0.0}
-    tower = towers[backbone.config.kind](weights, backbone.config, Compute())
-    features = jax.jit(type(tower).features)(tower, inputs)
-    return np.asarray(features[0] if backbone.config.kind == "resnet" else features)
+        backbone, inputs = open_image_backbone(name, 224, 256), pixels()
+    config, width = backbone.config, backbone.config.width
+    head = {"head/kernel": np.eye(width, dtype="f4"), "head/bias": np.zeros(width, "f4")}
+    weights = Scope(under(config.side, backbone.read_weights()) | head)
+    tower = build_tower(weights, config, Compute(), width)
+    return np.asarray(jax.jit(type(tower).__call__)(tower, inputs))

@@ -89,6 +89,14 @@ def test_any_batch_matches_the_reference(exported, format):
     assert (model.scale, model.bias) == (np.exp(WEIGHTS["log_scale"]), WEIGHTS["bias"])
 
 
+def test_a_loaded_model_is_exported_as_it_is_now(tmp_path):
+    model = siglip_jax.Model(SPEC, WEIGHTS, dtype="bfloat16")
+    model.module.text.head.bias[...] += 1
+    export_model(model, "hf", tmp_path)
+    changed = WEIGHTS | {"text/head/bias": WEIGHTS["text/head/bias"] + 1}
+    jax.tree.map(np.testing.assert_array_equal, siglip_jax.load(tmp_path).weights, changed)
+
+
 def test_stablehlo_spreads_over_devices(exported, monkeypatch):
     expected = siglip_jax.load(exported("onnx")).embed_texts(CAPTIONS)
     monkeypatch.setattr("siglip_jax.inference.batching._default_devices", jax.devices)
@@ -191,8 +199,16 @@ def test_what_an_export_cannot_do_is_refused(exported, original, tmp_path):
         assert "is an export for inference" in siglip(*command, status=1).err
     with pytest.raises(UserError, match="precision is fixed"):
         siglip_jax.load(folder, dtype="bfloat16")
-    with pytest.raises(UserError, match="no Flax module"):
-        _ = siglip_jax.load(folder).module
+    for attempt in (
+        lambda export: export.module,
+        lambda export: export.weights,
+        lambda export: export.set_weights(WEIGHTS),
+        lambda export: export.save(tmp_path / "saved"),
+        lambda export: export.patch_features(PIXELS),
+        lambda export: export_model(export, "hf", tmp_path / "again"),
+    ):
+        with pytest.raises(UserError, match="no Flax module"):
+            attempt(siglip_jax.load(folder))
     with pytest.raises(UserError, match=r"takes uint8 \[N, 14, 14, 3\]"):
         siglip_jax.load(folder).embed_pixels(PIXELS / 255)
     for other in (original, exported("stablehlo")):
@@ -266,7 +282,7 @@ def test_int8_below_the_bar_is_not_kept(original, tmp_path, monkeypatch):
 
     monkeypatch.setattr("siglip_jax.deploy.onnx_int8.Int8Graph.lookup", lookup)
     with pytest.raises(UserError, match=r"Mean cosine .* must reach 0\.99"):
-        export_model(original, "onnx", tmp_path / "out", calibration=open_source("scenes"))
+        export_model(original, "onnx", tmp_path / "out", calibration="scenes")
     assert not list(tmp_path.iterdir())
 
 

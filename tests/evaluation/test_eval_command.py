@@ -37,6 +37,11 @@ def test_json_is_alone_and_the_table_agrees(model, tmp_path):
 @pytest.mark.parametrize(("source", "split"), [("scenes", "test"), ("scenes:train", "train")])
 def test_the_training_split_is_scored_only_by_name(model, source, split):
     assert siglip("eval", model, source, "--limit", 2).out.startswith(f"scenes:{split}: 2 images")
+    by_name, opened = (
+        evaluate(str(model), spec, limit=2).samples
+        for spec in (source, open_source(f"scenes:{split}"))
+    )
+    assert by_name == opened
 
 
 @pytest.mark.parametrize(
@@ -114,4 +119,5 @@ def test_a_limit_takes_from_every_class(tmp_path, model):
     sample = limited(source, 10)
     assert {record.label for record in sample.records()} == {0, 1, 2}
     assert scores == evaluate(tiny_model(), sample).scores
+    assert scores == evaluate(model, tmp_path, limit=10).scores  # by their paths
     assert scores != evaluate(tiny_model(), source, limit=10).scores

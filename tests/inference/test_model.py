@@ -79,11 +79,24 @@ def test_no_inputs(model):
     assert model.logits([], ["a cat"]).shape == (0, 1)
 
 
-def test_a_single_input_is_not_taken_for_a_list(model):
-    with pytest.raises(UserError, match="must be a list"):
-        model.embed_texts("a cat")
-    with pytest.raises(UserError, match="must be a list"):
-        model.embed_images("cat.png")
+def test_one_value_is_a_list_of_one(model, tmp_path):
+    path, _ = write_pictures(tmp_path)
+    expected = model.logits([path], ["a cat"])
+    with Image.open(path) as opened:
+        for image in (path, str(path), path.read_bytes(), opened, np.array(str(path))):
+            np.testing.assert_array_equal(model.logits(image, "a cat"), expected, strict=True)
+    ((match,),) = classify(model, path, "cat", "a {}")
+    assert (match.label, match.logit) == ("cat", expected[0, 0])
+
+
+def test_patch_features_of_any_number_of_pictures(model):
+    features = model.patch_features(PIXELS[:257])
+    assert (features.shape, features.dtype) == ((257, 9, 24), np.float32)
+    for index in (0, 255, 256):
+        patches, positions = reference.cut(SPEC.config, PIXELS[index]), WEIGHTS["image/positions"]
+        expected = reference.patch_features(SPEC.config, WEIGHTS, patches, positions)
+        np.testing.assert_allclose(features[index], expected, atol=1e-5)
+    assert model.patch_features([]).shape == (0, 9, 24)
 
 
 @pytest.mark.parametrize("text", [None, "caf\udce9"])
@@ -174,7 +187,7 @@ def test_arrays_alone_in_a_list_and_as_a_batch(model, tmp_path):
         ([np.zeros((2, 20, 30, 3))], r"float64\[2, 20, 30, 3\] is no picture"),
         ([np.zeros((0, 30, 3))], "is no picture"),
         ([None], "NoneType is no picture"),
-        (Image.new("RGB", (4, 4)), "must be a list"),
+        (None, "NoneType is no picture"),
     ],
 )
 def test_what_is_no_picture_is_named(model, images, message):

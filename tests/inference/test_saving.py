@@ -32,15 +32,17 @@ def test_weights_are_unrounded_copies_that_follow_the_module():
     model.module.text.layers.blocks[1].mlp.up.kernel[...] *= 0
     changed = WEIGHTS[UP] * np.float32([1, 0, 1])[:, None, None]
     assert_same(model.weights, WEIGHTS | {UP: changed})
+    assert model.fingerprint == Model(SPEC, model.weights).fingerprint
 
 
 def test_weights_of_an_altered_module_are_refused():
     model = Model(SPEC, WEIGHTS)
     model.module.text.extra = nnx.Param(jnp.ones(2))
-    with pytest.raises(UserError, match=r"text\.extra has been added"):
+    with pytest.raises(UserError, match=r"module\.text\.extra has been added"):
         _ = model.weights
+    del model.module.text.extra
     model.module.text.head.bias = nnx.Param(jnp.ones(1))
-    with pytest.raises(UserError, match="text/head/bias has been removed or reshaped"):
+    with pytest.raises(UserError, match=r"module\.text\.head\.bias has been .* reshaped"):
         _ = model.weights
 
 

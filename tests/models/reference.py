@@ -3,7 +3,7 @@
 import numpy as np
 
 from siglip_jax.models.config import ImageTowerConfig, ModelConfig, TextTowerConfig
-from siglip_jax.models.parameters import weight_shapes
+from siglip_jax.models.weights import weight_shapes
 
 # No two sizes agree, and the patches leave two pixels over, as So400m/14's do at 384 px.
 ODD = ModelConfig(
@@ -49,8 +49,8 @@ def attention(w, name, queries, x, heads):
     ]
     mixed = []
     for q, k, v in zip(*parts, strict=True):
-        shares = np.exp(q @ k.T / np.sqrt(q.shape[-1]))
-        mixed.append(shares / shares.sum(-1, keepdims=True) @ v)
+        weights = np.exp(q @ k.T / np.sqrt(q.shape[-1]))
+        mixed.append(weights / weights.sum(-1, keepdims=True) @ v)
     return linear(w, f"{name}/attention/out", np.hstack(mixed))
 
 
@@ -64,14 +64,26 @@ def transformer(w, name, tower, x):
     return norm(w, f"{name}/norm", x)
 
 
-def encode_image(config, w, picture, kept=slice(None)):
+def cut(config, picture):
     size = config.image.patch_size
     corners = range(0, config.image.size - size + 1, size)
     patches = [picture[y : y + size, x : x + size].ravel() for y in corners for x in corners]
-    x = linear(w, "image/patches", np.array(patches) / 255 * 2 - 1) + w["image/positions"]
-    x = transformer(w, "image", config.image, x[kept])
+    return np.array(patches) / 255 * 2 - 1
+
+
+def patch_features(config, w, patches, positions):
+    x = linear(w, "image/patches", np.float64(patches)) + positions
+    return transformer(w, "image", config.image, x)
+
+
+def pool(config, w, x):
     pooled = attention(w, "image/pool", w["image/pool/probe"], x, config.image.heads)
     return (pooled + mlp(w, "image/pool", pooled))[0]
+
+
+def encode_image(config, w, picture, kept=slice(None)):
+    patches, positions = cut(config, picture)[kept], w["image/positions"][kept]
+    return pool(config, w, patch_features(config, w, patches, positions))
 
 
 def encode_text(config, w, tokens):

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.nn import initializers
 
 from siglip_jax.models.config import Compute, Convolution, ResNetConfig
 from siglip_jax.models.fsdp import gathered
-from siglip_jax.models.layers import Keys, Linear, precision_for, under
-from siglip_jax.models.parameters import Weights
-from siglip_jax.models.pixels import checked_pixels, standardised
+from siglip_jax.models.layers import Keys, image_head, precision_for
+from siglip_jax.models.parameters import Scope, Weights
+from siglip_jax.models.pixels import standardised
+from siglip_jax.models.towers.base import Features, Tower, tower_for
 
 NORM_EPSILON = 1e-5
 MOMENTUM = 0.9
@@ -20,17 +22,19 @@ MOMENTUM = 0.9
 class ConvNorm(nnx.Module):
     """A convolution and a batch norm."""
 
-    def __init__(self, weights: Weights, shape: Convolution):
-        own = under(shape.name, weights)
-        self.shape = shape
-        self.kernel, self.scale, self.bias = (
-            nnx.Param(own[n]) for n in ("kernel", "scale", "bias")
-        )
-        self.mean, self.variance = (nnx.BatchStat(own[f"running_{n}"]) for n in ("mean", "var"))
+    def __init__(self, weights: Scope, shape: Convolution):
+        name, side, inputs, outputs, _ = self.shape = shape
+        own, zeros, ones = weights / name, initializers.zeros, initializers.ones
+        self.kernel = own.param("kernel", (side**2 * inputs, outputs), initializers.he_normal())
+        # Each block starts as the identity.
+        self.scale = own.param("scale", (outputs,), zeros if name.endswith("expand") else ones)
+        self.bias = own.param("bias", (outputs,), zeros)
+        self.mean = nnx.BatchStat(own.array("running_mean", (outputs,), zeros))
+        self.variance = nnx.BatchStat(own.array("running_var", (outputs,), ones))
 
     def __call__(self, x: jax.Array, valid: jax.Array | None) -> tuple[jax.Array, Weights]:
         """Given `valid`, normalises by those rows' statistics, and gives the new running ones."""
-        name, side, inputs, outputs, stride, _ = self.shape
+        name, side, inputs, outputs, stride = self.shape
         x = lax.conv_general_dilated(
             x,
             self.kernel[...].reshape(side, side, inputs, outputs).astype(x.dtype),
@@ -46,10 +50,8 @@ class ConvNorm(nnx.Module):
             count, rows = valid.sum() * math.prod(x.shape[1:3]), valid[:, None, None, None]
             mean = wide.sum((0, 1, 2), where=rows) / jnp.maximum(count, 1)
             squares = jnp.square(wide - mean).sum((0, 1, 2), where=rows)
-            variance, unbiased = (
-                squares / jnp.maximum(count, 1),
-                squares / jnp.maximum(count - 1, 1),
-            )
+            variance = squares / jnp.maximum(count, 1)
+            unbiased = squares / jnp.maximum(count - 1, 1)
             running = {
                 f"{name}/running_mean": MOMENTUM * self.mean[...] + (1 - MOMENTUM) * mean,
                 f"{name}/running_var": MOMENTUM * self.variance[...] + (1 - MOMENTUM) * unbiased,
@@ -61,7 +63,7 @@ class ConvNorm(nnx.Module):
 class Bottleneck(nnx.Module):
     """Three layers, and a fourth on the shortcut if the shape changes."""
 
-    def __init__(self, weights: Weights, shapes: list[Convolution]):
+    def __init__(self, weights: Scope, shapes: list[Convolution]):
         self.layers = nnx.List(ConvNorm(weights, shape) for shape in shapes)
 
     def __call__(self, x: jax.Array, valid: jax.Array | None) -> tuple[jax.Array, Weights]:
@@ -72,31 +74,28 @@ class Bottleneck(nnx.Module):
         return jax.nn.relu(y + shortcut), running
 
 
-class ResNetTower(nnx.Module):
-    def __init__(self, weights: Weights, config: ResNetConfig, compute: Compute):
-        self.config = config
-        self.compute = compute
+@tower_for(ResNetConfig)
+class ResNetTower(Tower):
+    def __init__(self, weights: Scope, config: ResNetConfig, compute: Compute, width: int):
+        super().__init__(weights, config, compute, width)
         (stem,), *blocks = config.blocks()
         self.stem = ConvNorm(weights, stem)
         self.blocks = nnx.List(Bottleneck(weights, shapes) for shapes in blocks)
-        self.head = Linear(under("head", weights))
+        self.head = image_head(weights, config.width, width)
 
-    def __call__(self, pixels: jax.Array, keys: Keys = None) -> jax.Array:
-        """With the running statistics. Nothing here is random."""
-        return gathered(self.head, self.compute)(self.features(pixels)[0])
+    def features(self, pixels: jax.Array, keys: Keys = None) -> Features:
+        """With the running statistics. The patches are the cells of the last feature map."""
+        return self._run(pixels, None)[0]
 
     def with_batch_statistics(
         self, pixels: jax.Array, valid: jax.Array
     ) -> tuple[jax.Array, Weights]:
         """Embeddings by the statistics of the `valid` rows, and the new running statistics."""
-        features, running = self.features(pixels, valid)
-        return gathered(self.head, self.compute)(features), running
+        features, running = self._run(pixels, valid)
+        return features.pooled, running
 
-    def features(
-        self, pixels: jax.Array, valid: jax.Array | None = None
-    ) -> tuple[jax.Array, Weights]:
-        """The pooled features, which the head projects."""
-        x = standardised(checked_pixels(pixels, self.config.size), self.config)
+    def _run(self, pixels: jax.Array, valid: jax.Array | None) -> tuple[Features, Weights]:
+        x = standardised(pixels, self.config)
         x, running = gathered(self.stem, self.compute)(x.astype(self.compute.dtype), valid)
         x = nnx.max_pool(jax.nn.relu(x), (3, 3), (2, 2), [(1, 1), (1, 1)])
 
@@ -106,4 +105,5 @@ class ResNetTower(nnx.Module):
         for block in self.blocks:
             x, new = (run if self.compute.remat == "none" else jax.checkpoint(run))(block, x)
             running |= new
-        return x.mean((1, 2)), running
+        pooled, cells = x.mean((1, 2)), lax.collapse(x, 1, 3)
+        return Features(gathered(self.head, self.compute)(pooled), cells), running
