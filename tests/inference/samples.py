@@ -8,6 +8,7 @@ from PIL import Image
 SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP2 = "google/siglip2-base-patch16-224"
 RECORDED = Path(__file__).with_name("recorded.json")
+RECORDED_PART = np.s_[:, ::13, ::64]  # of the patch features
 
 TEXTS = [
     "",
@@ -31,3 +32,12 @@ def write_pictures(folder):
         paths.append(Path(folder, f"{width}x{height}.png"))
         Image.fromarray(pixels.astype(np.uint8)).save(paths[-1])
     return paths
+
+
+def assert_same_patch_features(ours, theirs):
+    """A few are sensitive to float32's rounding: transformers' own are 8e-4 from its float64's."""
+    errors = np.abs(ours - np.asarray(theirs))
+    print(f"patch features differ by {errors.mean():.1e} on average, at most {errors.max():.1e}")
+    assert errors.mean() < 2e-5
+    assert np.mean(errors < 1e-4) > 0.99
+    assert errors.max() < 2e-3

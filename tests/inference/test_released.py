@@ -6,14 +6,24 @@ import numpy as np
 import pytest
 
 import siglip_jax
-from tests.inference.samples import RECORDED, SIGLIP, SIGLIP2, TEXTS, write_pictures
+from tests.inference.samples import (
+    RECORDED,
+    RECORDED_PART,
+    SIGLIP,
+    SIGLIP2,
+    TEXTS,
+    assert_same_patch_features,
+    write_pictures,
+)
 
 
 @pytest.mark.parametrize(("name", "scale"), [(SIGLIP, 117.33), (SIGLIP2, 112.67)])
-def test_tokens_and_logits_match_transformers(name, scale, tmp_path):
+def test_tokens_logits_and_patch_features_match_transformers(name, scale, tmp_path):
     recorded = json.loads(RECORDED.read_text())[name]
     model = siglip_jax.load(name)
     assert model.scale == pytest.approx(scale, abs=0.01)
     assert model.spec.tokenizer(TEXTS).tolist() == recorded["tokens"]
-    logits = model.logits(write_pictures(tmp_path), TEXTS)
+    logits = model.logits(pictures := write_pictures(tmp_path), TEXTS)
     np.testing.assert_allclose(logits, recorded["logits"], atol=2e-3, rtol=0)
+    features = model.patch_features(pictures)[RECORDED_PART]
+    assert_same_patch_features(features, recorded["patch_features"])

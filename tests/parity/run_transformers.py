@@ -1,6 +1,6 @@
-"""Runs in the peer interpreter: transformers' tokens and logits for a request on standard input.
+"""Runs in the peer interpreter: transformers' tokens, logits and patch features.
 
-The request has `model`, `images` (paths), `texts`, and `options` for the processor.
+Standard input gives `model`, `images` (paths), `texts`, and `options` for the processor.
 """
 
 import json
@@ -26,11 +26,12 @@ def answer(request):
         images=images, text=request["texts"], return_tensors="pt", **request["options"]
     )
     with torch.inference_mode():
-        logits = model(**inputs).logits_per_image
+        output = model(**inputs)
     return {
         "transformers": transformers.__version__,
         "tokens": inputs["input_ids"].tolist(),
-        "logits": logits.tolist(),
+        "logits": output.logits_per_image.tolist(),
+        "patch_features": output.vision_model_output.last_hidden_state.tolist(),
     }
 
 

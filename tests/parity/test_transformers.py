@@ -13,7 +13,7 @@ from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.checkpoints.hf import export_hf
 from siglip_jax.cli.main import main
 from tests.checkpoints.small import small_model
-from tests.inference.samples import SIGLIP, SIGLIP2, TEXTS
+from tests.inference.samples import SIGLIP, SIGLIP2, TEXTS, assert_same_patch_features
 from tests.parity.peer import PEER_PYTHON, ask_about_released, ask_transformers
 
 pytestmark = [
@@ -36,8 +36,10 @@ def assert_agree(model, photos, texts, theirs):
 
 
 @pytest.mark.parametrize("name", [SIGLIP, SIGLIP2])
-def test_released_logits_on_photos(name, photos):
-    assert_agree(load(name), photos, TEXTS, ask_about_released(name, photos, TEXTS))
+def test_released_logits_and_patch_features_on_photos(name, photos):
+    model, theirs = load(name), ask_about_released(name, photos, TEXTS)
+    assert_agree(model, photos, TEXTS, theirs)
+    assert_same_patch_features(model.patch_features(photos), theirs["patch_features"])
 
 
 def changed(name):
