@@ -21,6 +21,7 @@ from siglip_jax.train.config_file import load_config
 from siglip_jax.train.model_choice import starting_model
 from tests.checkpoints.small import small_model
 from tests.checkpoints.test_hf import edit_json
+from tests.models.quick import unoptimised  # noqa: F401
 from tests.models.reference import random_inputs
 
 SPEC, WEIGHTS = small_model()
@@ -107,8 +108,7 @@ def test_a_tower_without_its_head_starts_as_the_mean_of_its_patches(tmp_path):
     @jax.jit
     def both(given):
         tower = build(SPEC.config, init_weights(SPEC.config, jax.random.key(0)) | given).image
-        full = build(SPEC.config, WEIGHTS).image
-        return tower(pixels), full.norm(full.layers(full._embed_patches(pixels, None), None))
+        return tower(pixels), build(SPEC.config, WEIGHTS).patch_features(pixels)
 
     pooled, patches = both(backbone.read_weights())
     np.testing.assert_allclose(pooled, patches.mean(axis=1), atol=1e-5)

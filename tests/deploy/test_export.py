@@ -1,7 +1,5 @@
 import functools
-import json
 import shutil
-import subprocess
 import sys
 
 import jax
@@ -20,8 +18,10 @@ from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig, VitConfig
 from tests.checkpoints.small import CAPTIONS, small_model
 from tests.evaluation.fixtures import siglip
-from tests.inference.samples import SIGLIP, TEXTS, write_pictures
+from tests.inference.samples import write_pictures
+from tests.inference.without import run_without
 from tests.models import reference
+from tests.models.quick import unoptimised  # noqa: F401
 
 SPEC, WEIGHTS = small_model()
 PIXELS, _ = reference.random_inputs(SPEC.config, 4)
@@ -32,19 +32,6 @@ OTHER_TOWERS = {
     "vit": ModelConfig(VIT, BERT),
     "resnet": ModelConfig(ResNetConfig(14, 10, 4, (8, 16), (2, 1)), BERT),
 }
-
-# `None` in sys.modules makes an import fail.
-RUN_WITHOUT = """
-import runpy, sys
-sys.modules[sys.argv.pop(1)] = None
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
-def run_without(module, script, *arguments):
-    command = [sys.executable, "-c", RUN_WITHOUT, module, script, *arguments]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def write_run(folder, spec, weights):
@@ -102,27 +89,6 @@ def test_stablehlo_spreads_over_devices(exported, monkeypatch):
     monkeypatch.setattr("siglip_jax.inference.batching._default_devices", jax.devices)
     found = siglip_jax.load(exported("stablehlo")).embed_texts(CAPTIONS)
     np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_released_model_matches_without_this_package(format, tmp_path):
-    pictures, texts = write_pictures(tmp_path), [TEXTS[1], TEXTS[3], TEXTS[5] + " </s>"]
-    pictures.append(pictures[0])  # three of each, for which the export's check has compiled
-    export_model(SIGLIP, format, tmp_path / "export")
-    arguments = tmp_path / "export", "--images", *pictures, "--texts", *texts
-    found = run_without("siglip_jax", "examples/use_export.py", *arguments)
-    shutil.rmtree(tmp_path / "export")  # pytest keeps old temporary folders
-    encoded = tuple(picture.read_bytes() for picture in pictures)
-    for name, expected in released_results(encoded, tuple(texts)).items():
-        np.testing.assert_allclose(found[name], expected, atol=1e-4, rtol=0)
-
-
-@functools.cache
-def released_results(pictures, texts):
-    model = siglip_jax.load(SIGLIP)
-    images, texts = model.embed_images(pictures), model.embed_texts(texts)
-    logits = model.scale * (images @ texts.T) + model.bias
-    return {"images": images, "texts": texts, "logits": logits}
 
 
 @pytest.mark.parametrize("config", OTHER_TOWERS.values(), ids=OTHER_TOWERS)

@@ -153,7 +153,7 @@ def test_flops_are_those_of_the_traced_products(keys):
 
 
 def test_is_an_ordinary_nnx_module():
-    model = SigLIP(ODD, rngs=nnx.Rngs(0))
+    model = nnx.jit(lambda: SigLIP(ODD, rngs=nnx.Rngs(0)))()
     assert np.exp(model.log_scale[...]) == pytest.approx(10)
     assert model.bias[...] == -10
     gradients = nnx.jit(nnx.grad(lambda model: model.encode_text(TOKENS).sum()))(model)
