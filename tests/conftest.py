@@ -22,6 +22,7 @@ SMALL_MODELS = (
     "checkpoints/test_stored",
     "evaluation/",
     "models/",
+    "trackers/",
     "train/",
 )
 

@@ -10,8 +10,7 @@ from siglip_jax.data.arrays import Ready
 from siglip_jax.data.division import Division
 from siglip_jax.data.skips import SkipLog
 from siglip_jax.evaluation.evaluate import Evaluation
-from siglip_jax.evaluation.ranking import match_ranks
-from siglip_jax.evaluation.scores import RECALL_AT, Scores, hit_rates
+from siglip_jax.evaluation.scores import rank_scores
 from siglip_jax.inference.runtime import Tower
 from siglip_jax.sharding import gather_arrays, in_step
 
@@ -33,12 +32,8 @@ def evaluate_arrays(
     )
     pictures, first_images, rows = np.unique(image_ids, return_index=True, return_inverse=True)
     _, first_texts, columns = np.unique(text_ids, return_index=True, return_inverse=True)
-    ranks = match_ranks(images[first_images], texts[first_texts], np.column_stack([rows, columns]))
-    scores: Scores = {
-        **hit_rates("image_to_text_r", ranks[0], RECALL_AT),
-        **hit_rates("text_to_image_r", ranks[1], RECALL_AT),
-        **{"images": len(first_images), "captions": len(first_texts), "skipped": 0},
-    }
+    matches = np.column_stack([rows, columns])
+    scores = rank_scores(images[first_images], texts[first_texts], matches) | {"skipped": 0}
     if seen := division and division.trained.intersection(pictures.tolist()):
         scores |= {"held_out": False, "trained_on": len(seen)}
     return Evaluation(scores, None, SkipLog())

@@ -4,8 +4,6 @@ import dataclasses
 import os
 from typing import Any
 
-import numpy as np
-
 from siglip_jax.data.division import Division
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
@@ -13,9 +11,8 @@ from siglip_jax.data.sources import open_source
 from siglip_jax.data.subsets import limited
 from siglip_jax.evaluation.config import EvalConfig
 from siglip_jax.evaluation.embeddings import Advance, Embedder, embed_source
-from siglip_jax.evaluation.ranking import match_ranks
 from siglip_jax.evaluation.samples import Samples, sample_retrievals
-from siglip_jax.evaluation.scores import RECALL_AT, TOP, Scores, hit_rates
+from siglip_jax.evaluation.scores import Scores, rank_scores
 from siglip_jax.evaluation.tasks import retrieval_task, zero_shot_task
 from siglip_jax.inference import load
 from siglip_jax.storage import PathLike
@@ -58,16 +55,8 @@ def evaluate(
         task = zero_shot_task(model, embedded, source.class_names, source.templates)
     else:
         task = retrieval_task(model, embedded)
-    image_ranks, text_ranks = match_ranks(task.images, task.texts, task.matches)
-    pictured = np.unique(task.matches[:, 1])  # a class with no picture is no query
-    scores = {
-        **(hit_rates("zero_shot_top", image_ranks, TOP) if source.class_names else {}),
-        **hit_rates("image_to_text_r", image_ranks, RECALL_AT),
-        **hit_rates("text_to_image_r", text_ranks[pictured], RECALL_AT),
-        "images": len(task.images),
-        "captions": len(task.texts),
-        "skipped": embedded.skipped.count,
-    }
+    scores = rank_scores(task.images, task.texts, task.matches, bool(source.class_names))
+    scores["skipped"] = embedded.skipped.count
     has_seen = (division or Division()).has_seen
     if seen := {one.image_id for one in embedded.entries if has_seen(one.image_id, one.name_id)}:
         scores |= {"held_out": False, "trained_on": len(seen)}

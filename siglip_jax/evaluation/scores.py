@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from siglip_jax.evaluation.ranking import match_ranks
+
 Scores = dict[str, Any]  # as in a run's eval.json
 
 RECALL_AT = (1, 5, 10)
@@ -21,6 +23,21 @@ COUNTS = ("images", "captions", "skipped")
 def hit_rates(prefix: str, ranks: np.ndarray, depths: tuple[int, ...]) -> dict[str, float]:
     """For each depth k, the fraction of the queries that have a match among their first k."""
     return {f"{prefix}{k}": float(np.mean(ranks < k)) for k in depths}
+
+
+def rank_scores(
+    images: np.ndarray, texts: np.ndarray, matches: np.ndarray, are_classes: bool = False
+) -> Scores:
+    """Of unit embeddings, given the (image, text) rows that belong together."""
+    image_ranks, text_ranks = match_ranks(images, texts, matches)
+    pictured = np.unique(matches[:, 1])  # a class with no picture is no query
+    return {
+        **(hit_rates("zero_shot_top", image_ranks, TOP) if are_classes else {}),
+        **hit_rates("image_to_text_r", image_ranks, RECALL_AT),
+        **hit_rates("text_to_image_r", text_ranks[pictured], RECALL_AT),
+        "images": len(images),
+        "captions": len(texts),
+    }
 
 
 def flattened(scores: Scores) -> dict[str, float]:

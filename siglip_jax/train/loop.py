@@ -37,10 +37,11 @@ class Run:
     batch: Batch | None = None
     metrics: Metrics = dataclasses.field(default_factory=dict)
     step_bytes: int = 0  # on each device, as compiled
+    step_flops: float = 0.0
 
 
 def run_steps(run: Run, feed: Feed) -> None:
-    compiled: dict[Any, tuple[Any, int]] = {}
+    compiled: dict[Any, tuple[Any, int, float]] = {}
     with stop_requests() as should_stop:
         while not run.ending:
             batch, plan = feed.next(run.step), run.plan.at(run.step)
@@ -48,8 +49,8 @@ def run_steps(run: Run, feed: Feed) -> None:
             kind = plan.config.patch_drop, *(array.shape for array in jax.tree.leaves(batch))
             if kind not in compiled:
                 step = jit_step(plan).lower(state, batch).compile()
-                compiled[kind] = step, sum(memory_needs(step))
-            step, run.step_bytes = compiled[kind]
+                compiled[kind] = step, sum(memory_needs(step)), plan.network.step_flops(plan, batch)
+            step, run.step_bytes, run.step_flops = compiled[kind]
             run.state, run.metrics = step(state, batch)
             run.step, run.batch, run.batch_size = run.step + 1, batch, len(batch.valid)
             run.ending = should_stop() or run.step == plan.steps

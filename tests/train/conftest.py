@@ -7,7 +7,7 @@ import pytest
 from siglip_jax.data.sources import open_source
 from siglip_jax.sharding import training_mesh
 
-collect_ignore = ["launch.py"]  # a program
+collect_ignore = ["launch.py", "rows_tower.py"]  # a program, and a file that a config names
 
 
 @pytest.fixture(scope="session")

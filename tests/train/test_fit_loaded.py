@@ -8,6 +8,7 @@ from siglip_jax import fit
 from siglip_jax.cli.main import main
 from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
+from siglip_jax.models.config import IMAGE_KINDS
 from siglip_jax.train.objectives import Distillation
 from tests.train import small
 
@@ -76,3 +77,14 @@ def test_the_command_picks_a_run_folder(tmp_path, monkeypatch):
             == 0
         )
     assert sorted(path.name for path in tmp_path.glob("runs/*")) == ["quickstart", "quickstart-2"]
+
+
+def test_a_config_trains_and_resumes_a_new_kind_of_tower(tmp_path):
+    model = {"preset": "tests/train/rows_tower.py:MODEL", "tokenizer": STORED}
+    try:
+        for steps in 1, 2:
+            fit(model, PAIRS, tmp_path, steps=steps, optimizer="adamw", **QUICK)
+        assert siglip_jax.load(tmp_path).patch_features([PAIRS[0]["image"]]).shape == (1, 8, 5)
+    finally:
+        IMAGE_KINDS.pop("lines", None)
+    assert small.rows(tmp_path)[1]["loss"] < small.rows(tmp_path)[0]["loss"]

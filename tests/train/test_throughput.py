@@ -1,6 +1,5 @@
 """The three parts of `mfu`: the FLOPs, the seconds and the peak."""
 
-import dataclasses
 import functools
 import math
 import time
@@ -93,17 +92,19 @@ class Loss:
 @pytest.mark.parametrize("slow", ["launch", "log"])
 def test_a_step_that_runs_while_the_host_is_busy_is_timed_in_full(slow):
     plan, seconds, rows = make_plan({"steps": 4}), 0.1, []
-    log, batch = Hook(), abstract_batch(plan, plan.network.config)
+    log = Hook()
     log.on_log = lambda _, row: (rows.append(row), time.sleep(0.9 * seconds * (slow == "log")))
     flops, due = 0.5 * throughput.peak_flops(plan) * seconds, 0
-    plan = dataclasses.replace(plan, network=mock.Mock(**{"step_flops.return_value": flops}))
-    run, recorder = Run(plan, None, None, hooks=[log]), Recorder(SimpleNamespace(seconds_waited=0))
+    run, recorder = (
+        Run(plan, None, None, hooks=[log], step_flops=flops),
+        Recorder(SimpleNamespace(seconds_waited=0)),
+    )
     recorder.start(run)
     for step in range(1, 5):
         due = max(due, time.perf_counter()) + seconds
         if slow == "launch" and step == 3:
             Loss(due - 0.1 * seconds).block_until_ready()
-        run.step, run.batch, run.metrics = step, batch, {"loss": Loss(due), "skipped_in_a_row": 0}
+        run.step, run.metrics = step, {"loss": Loss(due), "skipped_in_a_row": 0}
         recorder.after_step(run)
     recorder.flush(run)
     assert len(rows) == 4

@@ -1,4 +1,4 @@
-"""Terms and hooks that a config names: our own by name, and anyone's by import path."""
+"""What a config can name: our own terms and hooks by name, and anyone's by import path."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ def find(entry: Any, key: str, package: ModuleType) -> tuple[Any, dict[str, Any]
     if not isinstance(name := options.pop(key), str):
         return name, options
     if "." in name or ":" in name:
-        return _imported(name), options
+        return imported(name), options
     own = {k.lower(): kind for k, kind in vars(package).items() if isinstance(kind, type)}
     require(
         name in own, f"there is no {key} {name!r}; give your own as module:name or file.py:name"
@@ -73,7 +73,8 @@ def described_term(term: Any) -> Any:
     return described({"term": type(term)} | {k: v for k, v in vars(term).items() if k not in fixed})
 
 
-def _imported(path: str) -> Any:
+def imported(path: str) -> Any:
+    """`module:name` or `file.py:name`."""
     file, _, name = path.rpartition(":")
     if os.getcwd() not in sys.path:  # as `python -m` has it, but not an installed command
         sys.path.append(os.getcwd())

@@ -66,15 +66,13 @@ class Recorder(Hook):
         self._start_interval(self._called)
 
     def after_step(self, run: Run) -> None:
-        assert run.batch
         plan, loss = run.plan, run.metrics["loss"]
         intervals = plan.config.log_every, plan.config.eval_every
         has_row = run.step in (1, plan.steps) or any(n and run.step % n == 0 for n in intervals)
         finish = _Finish(loss) if has_row else None
         earliest, self._called = self._called, time.perf_counter()
         self.read(run)
-        flops = plan.network.step_flops(plan.at(run.step - 1), run.batch)
-        size, memory = len(run.batch.valid), run.step_bytes
+        size, memory, flops = run.batch_size or 0, run.step_bytes, run.step_flops
         self._last = _Step(run.step, size, memory, flops, run.metrics, finish, earliest)
         self._is_read = False
         if loss.is_ready():  # type: ignore[attr-defined]

@@ -57,8 +57,10 @@ class Tracker(Hook, abc.ABC):
     def _end(self, ending: Ending) -> None:
         """Not called for the user's own run."""
 
-    def start(self, run: "Run") -> None:
+    def __post_init__(self) -> None:
         require_extra(self.library, self.library)
+
+    def start(self, run: "Run") -> None:
         self._file = run.folder.path / f"{self.library}.json"
         self._stored = read_json(self._file) if self._file.exists() else {}
         self._unsent: list[Row] = []

@@ -15,18 +15,25 @@ from siglip_jax.errors import UserError, require
 from siglip_jax.models.config import ModelConfig, TextTowerConfig
 from siglip_jax.models.presets import PRESETS
 from siglip_jax.models.weights import resize_positions
+from siglip_jax.train.config.plugins import imported
 from siglip_jax.train.config.schema import TextSizes, TowerSizes, TrainConfig
 
 # Learning a tokenizer takes time in proportion to its sample, and a small one needs little text.
 CAPTIONS_PER_TOKEN, MAX_TOKENIZER_SAMPLE = 20, 200_000
 
 
+def find_preset(name: str) -> ModelConfig:
+    """One of ours, or the import path of a `ModelConfig`, which may have new kinds of tower."""
+    preset = imported(name) if ":" in name else PRESETS.get(name)
+    if not isinstance(preset, ModelConfig):
+        raise UserError(f"model.preset is {name!r}; choose from {', '.join(PRESETS)}, or FILE:NAME")
+    return preset
+
+
 def model_config(config: TrainConfig, init: ModelConfig | None = None) -> ModelConfig:
     """The sizes that `config` asks for, given those of its `init` model."""
     choice = config.model
-    if choice.preset not in PRESETS:
-        raise UserError(f"model.preset is {choice.preset!r}; choose from {', '.join(PRESETS)}")
-    preset, (image_backbone, text_backbone) = PRESETS[choice.preset], _backbones(config)
+    preset, (image_backbone, text_backbone) = find_preset(choice.preset), _backbones(config)
     text = text_backbone.config if text_backbone else _changed(preset.text, choice.text)
     image = image_backbone.config if image_backbone else _changed(preset.image, choice.image)
     if init:

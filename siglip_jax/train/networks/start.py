@@ -22,7 +22,7 @@ from siglip_jax.sharding import on_host
 from siglip_jax.storage import Path
 from siglip_jax.train.config.schema import ModelChoice, TrainConfig
 from siglip_jax.train.config_file import Settings, as_settings, flatten, load_config
-from siglip_jax.train.networks.choice import starting_model
+from siglip_jax.train.networks.choice import find_preset, starting_model
 from siglip_jax.train.networks.module import UserModule, named_arrays, with_arrays
 from siglip_jax.train.networks.network import Network
 from siglip_jax.train.networks.towers import Towers
@@ -72,6 +72,7 @@ class Start:
         require(
             has_tokens or not isinstance(source, Ready), "arrays of tokens need model.tokenizer"
         )
+        find_preset(config.model.preset)  # A resumed run needs its kinds of tower, too.
         spec, weights = (
             (ModelSpec.load(resuming), {}) if resuming else starting_model(config, source)
         )

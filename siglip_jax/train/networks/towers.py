@@ -55,8 +55,8 @@ class Towers:
         passes = 2 if adapters else 3  # Under LoRA the kernels get no gradient.
         text = passes * text_flops(model) - input_flops(model.text, compute, adapters)
         image = 0 if plan.cached_images else image_flops(model, compute)
-        # A ResNet has no layers that take adapters.
-        is_locked = plan.config.lock_image or (adapters and model.image.kind == "resnet")
+        takes_adapters = any(name.startswith("image/layers/") for name in self.shapes)
+        is_locked = plan.config.lock_image or (adapters and not takes_adapters)
         if not is_locked:
             image = passes * image - input_flops(model.image, compute, adapters)
         loss = (2 if is_locked else 3) * 2 * len(batch.valid) * len(batch.text_mask) * model.width
