@@ -30,7 +30,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     speed.add_argument("--seconds", type=positive, metavar="N", help="for how long (default: 10)")
     speed.add_argument("--image_size", type=positive, metavar="N", help="(default: 224)")
-    speed.add_argument("--crop", type=float, metavar="SHARE", help="as data.crop (default: 1)")
+    speed.add_argument("--crop", type=float, metavar="FRACTION", help="as data.crop (default: 1)")
     speed.add_argument("--workers", type=int, metavar="N", help="(default: one for each core)")
     add_source_options(parser, negatives=True)
     args = parser.parse_args(argv)
@@ -69,19 +69,19 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
         image = dataclasses.replace(image, size=args.image_size or image.size)
         config = DataConfig(crop=1.0 if args.crop is None else args.crop, workers=args.workers)
-        found = measure_speed(source, config, image, tokenizer, args.seconds or 10)._asdict()
+        found = measure_speed(source, config, image, tokenizer, args.seconds or 10)
         print(json.dumps(reading_of(source) | found, indent=2) if args.json else _speed(found))
         return
     total = min(filter(None, (source.size, args.limit)), default=None)
     with progress_bar("Checking", total) as advance:
         records = itertools.islice(source.records(), args.limit)
-        findings = check_records(records, source.class_names, tokenizer, advance)
+        summary, sample = check_records(records, source.class_names, tokenizer, advance)
     if args.json:
-        print(json.dumps(reading_of(source) | findings.summary, indent=2))
+        print(json.dumps(reading_of(source) | summary, indent=2))
     else:
-        print("\n".join(_lines(findings.summary)))
+        print("\n".join(_lines(summary)))
     if args.sheet:
-        tiles = ((record.read(), [*record.texts[:5], record.name]) for record in findings.sample)
+        tiles = ((record.read(), [*record.texts[:5], record.name]) for record in sample)
         contact_sheet.write_contact_sheet(args.sheet, args.source, tiles)
 
 

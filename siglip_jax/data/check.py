@@ -18,12 +18,6 @@ SAMPLE = 120  # pictures for a contact sheet
 SHOWN_CHARACTERS = 1000  # of a caption
 
 
-@dataclasses.dataclass
-class Findings:
-    summary: dict[str, Any]  # what `siglip data --json` prints
-    sample: list[Record]  # of usable records, drawn evenly, in source order
-
-
 def reading_of(source: Source) -> dict[str, Any]:
     """What `Source.describe` says, for scripts."""
     return {
@@ -40,8 +34,11 @@ def check_records(
     class_names: tuple[str, ...] | None,
     tokenizer: Tokenizer,
     advance: Callable[[int], None],
-) -> Findings:
-    """Decodes every picture. A class record counts as one pair, with its first template."""
+) -> tuple[dict[str, Any], list[Record]]:
+    """What `siglip data --json` prints, and an even sample of the usable records.
+
+    It decodes every picture. A class record counts as one pair, with its first template.
+    """
     skipped, pictures = SkipLog(), set[int]()
     captions, labels = collections.Counter[str](), collections.Counter[int | None]()
     negatives = collections.Counter[str]()
@@ -67,7 +64,7 @@ def check_records(
                 sample.append(record)
             elif (place := rng.randrange(usable)) < SAMPLE:  # reservoir sampling
                 sample[place] = record
-    truncated = _truncated(list(captions), tokenizer)
+    truncated = list(itertools.compress(captions, tokenizer.truncated(list(captions))))
     classes = dict.fromkeys(class_names or (), 0)
     for label, name in enumerate(class_names or ()):
         classes[name] += labels[label]  # Two classes may share a name.
@@ -96,10 +93,4 @@ def check_records(
         dataclasses.replace(record, texts=tuple(text[:SHOWN_CHARACTERS] for text in record.texts))
         for record in sorted(sample, key=lambda record: record.index)
     ]
-    return Findings(summary, sample)
-
-
-def _truncated(texts: list[str], tokenizer: Tokenizer, chunk: int = 4096) -> list[str]:
-    chunks = (texts[start : start + chunk] for start in range(0, len(texts), chunk))
-    flags = itertools.chain.from_iterable(map(tokenizer.truncated, chunks))
-    return list(itertools.compress(texts, flags))
+    return summary, sample

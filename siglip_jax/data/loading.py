@@ -1,8 +1,9 @@
 """Turn drawn records into the rows of a training batch. This is what the workers do."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from siglip_jax.data.crops import (
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.negatives import Negatives, draw_negatives
-from siglip_jax.data.order.draws import Draw
+from siglip_jax.data.order.draws import Draw, Position
 from siglip_jax.data.order.reading import stored_record
 from siglip_jax.data.picture_cache import PictureCache
 from siglip_jax.data.records import IndexedSource, Record, Source, content_id
@@ -29,17 +30,17 @@ from siglip_jax.workers.files import SharedFile
 CACHED_CAPTIONS = 20_000
 
 
-class Rows(NamedTuple):
-    """As in a `TrainBatch`."""
-
-    tokens: np.ndarray
-    image_ids: np.ndarray
-    text_ids: np.ndarray
-    labels: np.ndarray
-    valid: np.ndarray
+class TrainBatch(NamedTuple):
+    pixels: np.ndarray | None  # uint8 [n, size, size, 3]
+    tokens: np.ndarray  # int32 [n, length]
+    image_ids: np.ndarray  # uint64 [n]: equal for copies of a file
+    text_ids: np.ndarray  # uint64 [n]: equal for the same tokens, or the same class
+    labels: np.ndarray  # int [n]: the class, or -1
+    valid: np.ndarray  # bool [n]: False for a row of padding
     names: list[str]
-    skipped: list[tuple[str, str]]
-    negatives: Negatives | None
+    skipped: list[tuple[str, str]]  # the name of each unusable record, and the reason
+    position: Position  # of this host, after this batch
+    negatives: Negatives | None = None  # if a `negative_column` is named
 
 
 class Loader:
@@ -54,6 +55,7 @@ class Loader:
     ):
         """Without a `spec`, pictures are identified but not decoded."""
         self.config, self.spec, self.tokenizer = config, spec, tokenizer
+        self.decode: Callable[..., np.ndarray]
         self.decode = load_as_formerly if former_pixels else load_training_pixels
         self.withheld = train.withheld
         self.has_negatives = any(part.options.negative_column for part in parts_of(train)[0])
@@ -64,8 +66,8 @@ class Loader:
         self.cache = PictureCache(sizes, spec.size if spec else 0)
         self.captions: dict[tuple[str, bool], tuple[np.ndarray, int]] = {}
 
-    def load(self, draw: Draw, pixels: SharedFile | None, first_row: int) -> Rows:
-        """Writes the pictures to `pixels`, the whole batch's, and gives the rest."""
+    def load(self, draw: Draw, pixels: SharedFile | None, first_row: int) -> TrainBatch:
+        """Writes the pictures to `pixels`, the whole batch's, and gives the rest of these rows."""
         records, (choices, flips, *crop_numbers) = self._records(draw), draw.uniform.T[:6]
         pictures = self._pictures(draw, records, random_crops(self.config.crop, *crop_numbers))
         image_ids, valid, skipped = [], [], []
@@ -80,16 +82,10 @@ class Loader:
                     picture = mirrored(picture)
                 pixels.write((first_row + row) * picture.nbytes, picture)
         tokens, text_ids = self._captions(records, choices.tolist())
-        return Rows(
-            tokens,
-            np.array(image_ids, np.uint64),
-            text_ids,
-            np.array([-1 if r.label is None else r.label for r in records]),
-            np.array(valid),
-            [record.name for record in records],
-            skipped,
-            self._negatives(records, draw.uniform[:, 6].tolist()) if self.has_negatives else None,
-        )
+        labels = np.array([-1 if r.label is None else r.label for r in records])
+        arrays = tokens, np.array(image_ids, np.uint64), text_ids, labels, np.array(valid)
+        negatives = self._negatives(records, draw.uniform[:, 6]) if self.has_negatives else None
+        return TrainBatch(None, *arrays, [r.name for r in records], skipped, {}, negatives)
 
     def _records(self, draw: Draw) -> list[Record]:
         taken = {
@@ -109,13 +105,10 @@ class Loader:
         unread = iter(with_downloads_begun(itertools.compress(records, map(operator.not_, cached))))
         for (part, index), loaded, crop in zip(places, cached, crops.tolist(), strict=True):
             if not loaded:
-                loaded = self._picture(next(unread), Crop(*crop))
+                decode = functools.partial(self.decode, spec=self.spec, crop=Crop(*crop))
+                loaded = load(next(unread), decode if self.spec else None)
                 self.cache.put(part, index, loaded)
             yield loaded
-
-    def _picture(self, record: Record, crop: Crop) -> Loaded:
-        spec = self.spec
-        return load(record, (lambda encoded: self.decode(encoded, spec, crop)) if spec else None)
 
     def _captions(
         self, records: Sequence[Record], choices: Sequence[float]
@@ -131,7 +124,7 @@ class Loader:
                 text_ids[row] = content_id(record.texts[0].encode())
         return tokens, text_ids
 
-    def _negatives(self, records: Sequence[Record], choices: Sequence[float]) -> Negatives:
+    def _negatives(self, records: Sequence[Record], choices: np.ndarray) -> Negatives:
         count, texts = self.config.negatives_per_picture, []
         for record, choice in zip(records, choices, strict=True):
             drawn = draw_negatives(record.negatives, count, choice)

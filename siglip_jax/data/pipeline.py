@@ -13,10 +13,10 @@ from grain.experimental import ThreadPrefetchDatasetIterator
 
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.images import ImageSpec
-from siglip_jax.data.loading import Loader, Rows
+from siglip_jax.data.loading import Loader, TrainBatch
 from siglip_jax.data.mixture import parts_of
-from siglip_jax.data.negatives import Negatives
-from siglip_jax.data.order.sampling import Position, Sampler
+from siglip_jax.data.order.draws import Position
+from siglip_jax.data.order.sampling import Sampler
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
 from siglip_jax.data.supply import check_supply
@@ -30,19 +30,6 @@ ROWS_A_CALL = range(16, 128)  # Fewer would cost the trainer time, and more woul
 SKIP_WINDOW = range(1000, 20_000)  # the least and most records that a skip rate is taken over
 
 _unclosed: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-
-
-class TrainBatch(NamedTuple):
-    pixels: np.ndarray | None  # uint8 [n, size, size, 3]
-    tokens: np.ndarray  # int32 [n, length]
-    image_ids: np.ndarray  # uint64 [n]: equal for copies of a file
-    text_ids: np.ndarray  # uint64 [n]: equal for the same tokens, or the same class
-    labels: np.ndarray  # int [n]: the class, or -1
-    valid: np.ndarray  # bool [n]: False for a row of padding
-    names: list[str]
-    skipped: list[tuple[str, str]]  # the name of each unusable record, and the reason
-    position: Position  # of this host, after this batch
-    negatives: Negatives | None = None  # if a `negative_column` is named
 
 
 def training_batches(
@@ -94,7 +81,7 @@ def _close_all() -> None:
 
 
 class _Begun(NamedTuple):
-    calls: list[Future[Rows]]
+    calls: list[Future[TrainBatch]]
     pixels: Slot | None
     position: Position
 
@@ -133,14 +120,18 @@ class _Batches:
         return {}
 
     def _finish(self, begun: _Begun) -> TrainBatch:
-        *arrays, names, skipped, negatives = zip(
-            *(call.result() for call in begun.calls), strict=True
-        )
+        batch = _joined([call.result() for call in begun.calls])
         pixels = self._arrays.hand_over(begun.pixels) if self._arrays and begun.pixels else None
-        lists = (list(itertools.chain(*parts)) for parts in (names, skipped))
-        joined = negatives[0] and Negatives._make(map(np.concatenate, zip(*negatives, strict=True)))
-        fields = pixels, *map(np.concatenate, arrays), *lists, begun.position, joined
-        return TrainBatch._make(fields)
+        return batch._replace(pixels=pixels, position=begun.position)
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """The rows of several parts of a batch, field by field."""
+    if isinstance(parts[0], tuple):
+        return type(parts[0])(*map(_joined, zip(*parts, strict=True)))
+    if isinstance(parts[0], list):
+        return list(itertools.chain(*parts))
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else None
 
 
 def _within_skip_rate(

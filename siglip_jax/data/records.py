@@ -92,21 +92,21 @@ class Source(abc.ABC):
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
         """This host's share, once through in source order."""
 
-    @abc.abstractmethod
     def sample(self, limit: int) -> Iterator[Record]:
         """At most `limit` records, always the same ones, in source order."""
+        return itertools.islice(self.records(), limit)
 
     def describe(self) -> str:
         """How it was read, on one line, so that a misreading shows."""
         parts = [f"{self.name}: {self.layout}"]
         if self.split:
             others = [split for split in self.splits if split != self.split]
-            parts += [f"split {self.split}" + (f" (also {_some(others)})" if others else "")]
+            parts += [f"split {self.split}" + (f" (also {some_of(others)})" if others else "")]
         if self.class_names:
             names = [f"{name!r:.40}" for name in self.class_names]
-            parts += [f"{len(names):,} {'classes' if names[1:] else 'class'}: {_some(names)}"]
+            parts += [f"{len(names):,} {'classes' if names[1:] else 'class'}: {some_of(names)}"]
         if self.ignored:
-            parts += [f"ignored {_some(self.ignored)}"]
+            parts += [f"ignored {some_of(self.ignored)}"]
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in "; ".join(parts))
 
     def signature(self) -> Iterator[bytes]:
@@ -142,9 +142,9 @@ class Source(abc.ABC):
         return Record(name, index, image, self._prompts[label], label, negatives=negatives)
 
 
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - SHOWN:,} more" if len(items) > SHOWN else ""
-    return ", ".join(items[:SHOWN]) + more
+def some_of(items: Sequence[str], shown: int = SHOWN) -> str:
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more
 
 
 class IndexedSource(Source):
@@ -153,8 +153,12 @@ class IndexedSource(Source):
     size: int
     chunk = 128  # records that a pass takes at a time
 
-    @abc.abstractmethod
-    def take(self, indices: Sequence[int]) -> list[Record]: ...
+    def take(self, indices: Sequence[int]) -> list[Record]:
+        return list(map(self.record, indices))
+
+    def record(self, index: int) -> Record:
+        """A subclass defines this or, if it reads faster in bulk, `take`."""
+        raise NotImplementedError
 
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
         return self._take_lazily(range(host, self.size, hosts))
@@ -226,9 +230,6 @@ class ShardedSource(Source):
             wanted = shards[turn + len(pending) : turn + 1 + min(turn + 1, OPENED_AHEAD)]
             pending += [in_background(opened, shard) for shard in wanted]
             yield from pending.pop(0).result()
-
-    def sample(self, limit: int) -> Iterator[Record]:
-        return itertools.islice(self.records(), limit)
 
     def signature(self) -> Iterator[bytes]:
         yield from super().signature()

@@ -17,12 +17,6 @@ class SkipLog:
     def count(self) -> int:
         return self.reasons.total()
 
-    def __len__(self) -> int:
-        return self.count
-
-    def __bool__(self) -> bool:
-        return True  # an empty log is still a log: `skipped or SkipLog()` must not replace it
-
     def add(self, name: str, reason: str) -> None:
         self.reasons[reason] += 1
         if self.reasons[reason] <= self.keep:

@@ -16,12 +16,10 @@ from siglip_jax.data.formats.scenes import Scenes
 from siglip_jax.data.formats.split_names import role
 from siglip_jax.data.mixture import mix
 from siglip_jax.data.negatives import require_negatives
-from siglip_jax.data.records import Record, Source, Unreadable
+from siglip_jax.data.records import Source, Unreadable
 from siglip_jax.data.splits import RunSources
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path
-
-__all__ = ["Record", "Source", "fingerprint", "open_source", "open_splits", "sample_texts"]
 
 DEFAULT_OPTIONS = SourceOptions()
 

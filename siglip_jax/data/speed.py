@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import time
-from typing import NamedTuple
 
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.images import ImageSpec
@@ -17,17 +16,9 @@ ROWS_FOR_A_WORKER = 64
 WARM_UP_SHARE = 0.2  # of the time
 
 
-class Speed(NamedTuple):
-    pairs_per_second: float
-    workers: int
-    trainer_microseconds_per_pair: float  # of CPU, in the process that takes the batches
-    image_size: int
-    batch_size: int
-
-
 def measure_speed(
     train: Source, config: DataConfig, spec: ImageSpec, tokenizer: Tokenizer, seconds: float
-) -> Speed:
+) -> dict[str, float]:
     """Takes batches as fast as they come. Only usable pairs count."""
     workers = default_size() if config.workers is None else config.workers
     config = dataclasses.replace(config, workers=workers, max_skip_rate=1.0)
@@ -45,4 +36,10 @@ def measure_speed(
         start, start_cpu = time.perf_counter(), time.process_time()
         pairs = pairs_within((1 - WARM_UP_SHARE) * seconds)
         taken, cpu = time.perf_counter() - start, time.process_time() - start_cpu
-    return Speed(pairs / taken, workers, 1e6 * cpu / max(pairs, 1), spec.size, size)
+    return {
+        "pairs_per_second": pairs / taken,
+        "workers": workers,
+        "trainer_microseconds_per_pair": 1e6 * cpu / max(pairs, 1),  # of CPU, in this process
+        "image_size": spec.size,
+        "batch_size": size,
+    }

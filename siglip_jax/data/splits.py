@@ -84,16 +84,13 @@ class RunSources:
                 test = only(whole, removed)
             parts.append(part)
             if test:
-                scored[name] = self._held_out(test)
+                scored[name] = Scored(limited(test, self.limit), held_out=True)
             elif not self.evaluation:
                 sample = spread_sample(part, self.limit or TRAINING_SAMPLE)
                 scored[name] = Scored(sample, held_out=False)
         if self.evaluation:
-            scored = {self.evaluation.name: self._held_out(self.evaluation)}
+            scored = {self.evaluation.name: Scored(limited(self.evaluation, self.limit), True)}
         return Splits(mix(parts, list(self.config.weights.values())), scored, division)
-
-    def _held_out(self, source: Source) -> Scored:
-        return Scored(limited(source, self.limit), held_out=True)
 
     @property
     def _is_disjoint(self) -> bool:

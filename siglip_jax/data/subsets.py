@@ -74,17 +74,19 @@ def limited(whole: Source, limit: int | None) -> Source:
     return spread_sample(whole, limit) if limit and whole.class_names else whole
 
 
-def _read_as(part: Source, whole: Source) -> None:
-    part.class_names, part.templates = whole.class_names, whole.templates
+class _Part(Source):
+    """It has the whole's name and classes."""
+
+    def __init__(self, whole: Source, size: int | None = None):
+        Source.__init__(self, whole.name, whole.options)
+        self.class_names, self.size = whole.class_names, size
 
 
-class Rows(IndexedSource):
+class Rows(_Part, IndexedSource):
     def __init__(self, whole: IndexedSource, rows: np.ndarray):
-        super().__init__(whole.name, whole.options)
-        _read_as(self, whole)
-        self.whole, self.rows, self.size = whole, rows, len(rows)
+        super().__init__(whole, len(rows))
+        self.whole, self.rows, self.suits_workers = whole, rows, whole.suits_workers
         self.text_sample, self.chunk = whole.text_sample, whole.chunk
-        self.suits_workers = whole.suits_workers
 
     def take(self, indices: Sequence[int]) -> list[Record]:
         return self.whole.take(self.rows[list(indices)].tolist())
@@ -98,33 +100,32 @@ class Rows(IndexedSource):
         yield repr(sorted(self.withheld)).encode()
 
 
-class ShardsWithout(ShardedSource):
+class ShardsWithout(_Part, ShardedSource):
     def __init__(self, whole: ShardedSource, indices: frozenset[int], pictures: frozenset[int]):
-        super().__init__(whole.name, whole.options, whole.shards)
-        _read_as(self, whole)
+        super().__init__(whole)
         self.whole, self.indices, self.pictures = whole, indices, pictures
-        self.most_open = whole.most_open
+        self.shards, self.most_open = whole.shards, whole.most_open
 
     def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
         return (pair for pair in self.whole.read_from(shard, start) if self._keeps(pair[0]))
 
     def _keeps(self, record: Record) -> bool:
-        if record.index in self.indices:
-            return False
-        is_at_hand = isinstance(record.image, bytes)
-        return not (self.pictures and is_at_hand and content_id(record.read()) in self.pictures)
+        if self.pictures and isinstance(record.image, bytes):
+            return (
+                record.index not in self.indices and content_id(record.image) not in self.pictures
+            )
+        return record.index not in self.indices
 
 
-class Chosen(Source):
+class Chosen(_Part):
     """The records of a stream whose indices `choose` gives."""
 
     def __init__(
         self, whole: Source, choose: Callable[[], Collection[int]], size: int | None = None
     ):
-        super().__init__(whole.name, whole.options)
-        _read_as(self, whole)
+        super().__init__(whole, size)
         assert isinstance(whole, ShardedSource)
-        self.whole, self.choose, self.size = whole, functools.cache(choose), size
+        self.whole, self.choose = whole, functools.cache(choose)
 
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
         return itertools.islice(self._read(), host, None, hosts)
@@ -134,6 +135,3 @@ class Chosen(Source):
             indices = set(group)
             chosen = (record for record in self.whole.read_shard(shard) if record.index in indices)
             yield from itertools.islice(chosen, len(indices))
-
-    def sample(self, limit: int) -> Iterator[Record]:
-        return itertools.islice(self.records(), limit)

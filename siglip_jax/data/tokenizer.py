@@ -15,6 +15,7 @@ PUNCTUATION = f"[{re.escape(string.punctuation)}]"
 # The backend splits a whole text before it drops any token, at hundreds of bytes a character.
 # So it is given no more than this many characters for each token, or READ_AT_LEAST.
 READ_FOR_A_TOKEN, READ_AT_LEAST = 100, 10_000
+CHUNK = 4096  # texts whose encodings are held at a time
 
 
 class Tokenizer:
@@ -46,7 +47,9 @@ class Tokenizer:
 
     def truncated(self, texts: Sequence[str]) -> np.ndarray:
         """Which of `texts` are too long to fit."""
-        pairs, read = zip(texts, self._encode(texts), strict=True), _characters_read(self.length)
+        chunks = (texts[start : start + CHUNK] for start in range(0, len(texts), CHUNK))
+        rows = (row for chunk in chunks for row in self._encode(chunk))
+        pairs, read = zip(texts, rows, strict=True), _characters_read(self.length)
         return np.array([len(text) > read or bool(row.overflowing) for text, row in pairs], bool)
 
     def with_length(self, length: int) -> "Tokenizer":

@@ -16,6 +16,7 @@ from siglip_jax.workers.pool import Call, settle, worker_pool
 
 Target = TypeVar("Target")
 Result = TypeVar("Result")
+Work = tuple[Callable[..., Any], tuple]  # a function, and its arguments after the target
 
 START_SECONDS = 0.5  # about what it takes to start a worker
 
@@ -57,7 +58,7 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         result: Future[Result] = Future()
         self._unanswered.add(result)
         result.add_done_callback(self._unanswered.discard)
-        call = result, function, arguments, lane
+        call = result, (function, arguments), lane
         if self._is_closed:
             result.cancel()
         elif self._target is None:
@@ -78,16 +79,17 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         self._pool.forget(self._number)
         self._stack.close()
 
-    def _run(
-        self, result: Future[Any], function: Callable[..., Any], arguments: tuple, lane: int | None
-    ) -> None:
+    def _run(self, result: Future[Any], work: Work, lane: int | None) -> None:
         """Here, unless the workers have become ready while the call waited for its thread."""
+        is_worth_it = self._pool.is_started or self._seconds > START_SECONDS * self.width
         try:
-            with self._own_target() as target:
-                if target is None:
-                    self._send(result, function, arguments, lane)
+            if is_worth_it and self._may_hand_over:
+                self._hand_over()
+            with self._counted():
+                if (target := self._target) is None:
+                    self._send(result, work, lane)
                     return
-                start = time.perf_counter()
+                (function, arguments), start = work, time.perf_counter()
                 value = function(target, *arguments)
                 self._seconds += time.perf_counter() - start
             settle(result, value)
@@ -95,14 +97,11 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
             settle(result, error=error)
 
     @contextlib.contextmanager
-    def _own_target(self) -> Iterator[Target | None]:
-        is_worth_it = self._pool.is_started or self._seconds > START_SECONDS * self.width
-        if is_worth_it and self._may_hand_over:
-            self._hand_over()
+    def _counted(self) -> Iterator[None]:
         with self._lock:
             self._running += 1
         try:
-            yield self._target
+            yield
         finally:
             with self._lock:
                 self._running -= 1
@@ -131,9 +130,7 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
                 self._loaded = load.result
         return self._loaded
 
-    def _send(
-        self, result: Future[Any], function: Callable[..., Any], arguments: tuple, lane: int | None
-    ) -> None:
+    def _send(self, result: Future[Any], work: Work, lane: int | None) -> None:
         kind = Kind.COMPUTE if lane is None else Kind.WAIT
-        message = Message.of(kind, next(_numbers), (self._number, function, arguments))
+        message = Message.of(kind, next(_numbers), (self._number, *work))
         self._pool.submit(Call(message, result), lane)

@@ -159,27 +159,24 @@ class Pool:
 
     def _listen(self, process: _Process) -> None:
         try:
-            while self._accept(process, receive(process.channel)):
-                pass
+            while answer := receive(process.channel):
+                if answer.kind == Kind.LOG:
+                    self._log(*answer.content())
+                else:
+                    self._accept(process, answer)
             self._replace(process)
         except BaseException as error:  # Whoever waits for a result must not wait for ever.
             self._fail(error)
         finally:
             process.channel.close()
 
-    def _accept(self, process: _Process, answer: Message | None) -> bool:
-        if answer is None:
-            return False
+    def _accept(self, process: _Process, answer: Message) -> None:
         content = answer.content()
-        if answer.kind == Kind.LOG:
-            self._log(*content)
-            return True
         with self._lock:
             call = process.calls.pop(answer.number, None)
             self._dispatch(process)
         if call:
             settle(call.result, **{"error" if answer.kind == Kind.ERROR else "value": content})
-        return True
 
     def _log(self, name: str, level: int, template: str, text: str) -> None:
         if time.monotonic() > self._warned.get(template, -math.inf) + REPEAT_SECONDS:

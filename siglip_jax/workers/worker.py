@@ -1,5 +1,6 @@
 """A worker process. It lives for as long as its socket is open."""
 
+import contextlib
 import logging
 import os
 import queue
@@ -35,16 +36,14 @@ class Worker(logging.Handler):
     def _listen(self) -> None:
         """On a thread of its own, so that the parent's end is noticed in the middle of a call."""
         try:
-            while self._accept(receive(self._channel)):
-                pass
+            while message := receive(self._channel):
+                self._accept(message)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
 
-    def _accept(self, message: Message | None) -> bool:
-        if message is None:
-            return False
+    def _accept(self, message: Message) -> None:
         if message.kind == Kind.LOAD:
             self._answer(message, self._load)
         elif message.kind == Kind.FORGET:
@@ -53,7 +52,6 @@ class Worker(logging.Handler):
             threading.Thread(target=self._answer, args=(message, self._call), daemon=True).start()
         else:
             self._calls.put(message)
-        return True
 
     def _load(self, message: Message) -> None:
         self._targets[message.number] = message.content()
@@ -69,23 +67,17 @@ class Worker(logging.Handler):
             os._exit(1)
 
 
-def _outcome(message: Message, work: Callable[[Message], Any]) -> Message:
+def _outcome(call: Message, work: Callable[[Message], Any]) -> Message:
     try:
-        return Message.of(Kind.RESULT, message.number, work(message))
+        return Message.of(Kind.RESULT, call.number, work(call))
     except BaseException as error:  # A panic in a Rust library is no `Exception`.
-        return _failure(message.number, error)
-
-
-def _failure(number: int, error: BaseException) -> Message:
-    trace = "".join(traceback.format_exception(error))
-    if not is_mistake(error):
-        error.add_note(f"In a worker process:\n{trace}")
-    try:
-        message = Message.of(Kind.ERROR, number, error)
-        message.content()
-    except Exception:  # Not every exception can be rebuilt.
-        message = Message.of(Kind.ERROR, number, RuntimeError(trace))
-    return message
+        trace = "".join(traceback.format_exception(error))
+        if not is_mistake(error):
+            error.add_note(f"In a worker process:\n{trace}")
+        with contextlib.suppress(Exception):  # Not every exception can be rebuilt.
+            (answer := Message.of(Kind.ERROR, call.number, error)).content()
+            return answer
+        return Message.of(Kind.ERROR, call.number, RuntimeError(trace))
 
 
 def main(channel: int, lock: int) -> None:

@@ -19,10 +19,10 @@ def open_annotations(path: str, content: Any, split: str | None, options: Source
         if "annotations" in content:
             layout, files, captions = "COCO captions", *_coco(content)
             test_split = None
-            if split:
-                raise UserError(f"{path} has no splits: leave out :{split}")
         else:
-            layout, splits = "Karpathy's splits", _karpathy_splits(content)
+            layout = "Karpathy's splits"
+            for image in content["images"]:
+                splits.setdefault(image["split"].replace("restval", "train"), []).append(image)
             split, test_split = choose_split(path, split, list(splits))
             files, captions = _karpathy(splits[split], split)
     except (KeyError, TypeError, AttributeError) as error:
@@ -31,7 +31,7 @@ def open_annotations(path: str, content: Any, split: str | None, options: Source
             f"{path} is neither a COCO caption file, a Karpathy split file nor a list of rows "
             f"({fault})"
         ) from None
-    table = as_table(files, captions, path)
+    table = as_table(path, image=files, text=captions)
     folder = find_picture_folder(path, table[0], options)
     source = Table(path, options, [table], folder)
     source.layout = layout + whereabouts(folder, path)
@@ -45,13 +45,6 @@ def _coco(content: Any) -> tuple[list[str], list[list[str]]]:
         captions[annotation["image_id"]].append(annotation["caption"])
     images = content["images"]
     return [image["file_name"] for image in images], [captions[image["id"]] for image in images]
-
-
-def _karpathy_splits(content: Any) -> dict[str, list[Any]]:
-    splits = collections.defaultdict(list)
-    for image in content["images"]:
-        splits[image["split"].replace("restval", "train")].append(image)
-    return splits
 
 
 def _karpathy(images: list[Any], split: str) -> tuple[list[str], list[list[str]]]:

@@ -37,9 +37,9 @@ class Columns(NamedTuple):
         return [self.image, self.text, *([self.negative] if self.negative else [])]
 
     def describe(self) -> str:
-        role = "labels" if self.labelled else "captions"
-        negatives = f" (hard negatives in {self.negative!r:.60})" if self.negative else ""
-        return f"pictures in {self.image!r:.60} and {role} in {self.text!r:.60}{negatives}"
+        image, text, *more = (f"column {c}" if c.isdecimal() else f"{c!r:.60}" for c in self.used)
+        words = f"pictures in {image} and {'labels' if self.labelled else 'captions'} in {text}"
+        return words + (f" (hard negatives in {more[0]})" if more else "")
 
 
 class Positions(NamedTuple):

@@ -8,7 +8,7 @@ import collections
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats.columns import CONVERSATION_NAMES, find_position
@@ -33,12 +33,7 @@ GENERAL_WORDS = (
     "snapshot tell that the there think this what you"
 )
 OTHER_QUESTION = "that ask for no description"
-
-
-class Pair(NamedTuple):
-    picture: Any
-    caption: str
-    row: dict[str, Any]
+PICTURE = "<picture>"  # a key that no row has
 
 
 def find_conversation(
@@ -55,8 +50,8 @@ def find_conversation(
 
 def pairs_of(
     rows: Sequence[dict[str, Any]], key: str, options: SourceOptions, path: str
-) -> tuple[list[Pair], collections.Counter[str]]:
-    """The pairs, and how many rows were left out for each reason."""
+) -> tuple[list[dict[str, Any]], collections.Counter[str]]:
+    """Rows with a `PICTURE`, and a caption under `key`; and how many others, for each reason."""
 
     @functools.cache
     def image_key(keys: tuple[str, ...]) -> str | None:
@@ -76,7 +71,7 @@ def pairs_of(
         elif not (options.text_column or _is_description(question[:1000], answer)):
             left_out[OTHER_QUESTION] += 1
         else:
-            pairs.append(Pair(pictures[0], answer, row))
+            pairs.append(row | {PICTURE: pictures[0], key: answer})
     return pairs, left_out
 
 

@@ -28,7 +28,7 @@ def read_delimited(path: str, options: SourceOptions) -> Iterator[Chunk]:
         wanted = by_role(layout.positions)
         schema = pa.schema({str(position): pa.string() for position in wanted.values()})
         columns = layout.positions.named(layout.header or [str(n + 1) for n in range(layout.width)])
-        words = "" if layout.header else _describe_numbered(columns)
+        words = "" if layout.header else f"a table without a header, with {columns.describe()}"
         for line, block in quoting.blocks(file, path, layout, quoted=quoted):
             table = _parse_regular(block, layout, quoted, schema)
             if table is None:
@@ -37,13 +37,6 @@ def read_delimited(path: str, options: SourceOptions) -> Iterator[Chunk]:
             table = _without_caption_numbers(table) if "#" in block else table
             yield Chunk(table.rename_columns(list(wanted)), columns, words)
         yield Chunk(schema.empty_table().rename_columns(list(wanted)), columns, words)
-
-
-def _describe_numbered(columns: Columns) -> str:
-    return (
-        f"a table without a header, with pictures in column {columns.image} and "
-        f"{'labels' if columns.labelled else 'captions'} in column {columns.text}"
-    )
 
 
 def _parse_regular(block: str, layout: Layout, quoted: bool, schema: pa.Schema) -> pa.Table | None:

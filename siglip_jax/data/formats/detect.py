@@ -25,6 +25,8 @@ def open_path(path: str, split: str | None, options: SourceOptions, needs_texts:
         return _open_folder(path.rstrip("/"), split, options, needs_texts)
     listing = Listing([path], [], []) if Path(path).exists() else expand(path)
     source = _open_files(path, listing.files, split, options, needs_texts)
+    if split and not source.splits:
+        raise UserError(f"{path} has no splits: leave out :{split}")
     source.unreadable = tuple(listing.unreadable)
     source.name_classes()
     return source
@@ -35,8 +37,6 @@ def _open_files(
 ) -> Source:
     tars = [path for path in paths if files.is_tar(path)]
     kinds = {files.suffix(path) for path in paths if not files.is_tar(path)}
-    if split and (tars or not kinds <= set(files.TABLE_SUFFIXES)):
-        raise UserError(f"{name} has no splits: leave out :{split}")
     if tars and kinds <= {"parquet", "json", "txt"}:  # what shards' writers put beside them
         from siglip_jax.data.formats.tars import TarShards
 

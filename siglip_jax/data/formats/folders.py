@@ -1,9 +1,8 @@
 """Folders of pictures: with caption files beside them, in a sub-folder for each class, or bare."""
 
-import dataclasses
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -78,10 +77,7 @@ def class_folders(
 
 class ClassFolders(LabelledTable):
     layout = "a folder for each class"
-
-    def __init__(self, name: str, options: SourceOptions, chunks: Iterable[pa.Table], root: str):
-        super().__init__(name, options, chunks, root)
-        self.own_labels = dataclasses.replace(self.own_labels, are_names=True)
+    are_names = True
 
 
 class CaptionFiles(Table):
@@ -97,8 +93,8 @@ class CaptionFiles(Table):
         yield from super().signature()
         yield from Source.signature(self)
 
-    def _record(self, index: int) -> Record:
-        record = super()._record(index)
+    def record(self, index: int) -> Record:
+        record = super().record(index)
         if not record.texts:
             record.why_no_text = self.why_no_text
             return record

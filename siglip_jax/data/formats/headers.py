@@ -99,7 +99,8 @@ class _Reading:
     def under_header(self, line: int, *, numbers: bool = True) -> Layout:
         header, spaced = self.rows[line], f"{self.delimiter} " in self.lines[line]
         positions = find_positions(header, self.options, self.path, numbers=numbers)
-        return self._layout(header, line + 1, spaced, len(header), positions)
+        suffixed = self._is_suffixed(line + 1, positions.image)
+        return Layout(header, line + 1, self.delimiter, spaced, len(header), positions, suffixed)
 
     def without_header(self, start: int) -> Layout:
         sample = [line for line in self.pictured or self.split if line >= start]
@@ -116,19 +117,11 @@ class _Reading:
             )
         positions = infer_positions([row[:width] for row in rows], self.options, self.path)
         spaced = self.lines[start].partition(self.delimiter)[2].startswith(" ")
-        return self._layout(None, start, spaced, width, positions)
+        suffixed = self._is_suffixed(start, positions.image)
+        return Layout(None, start, self.delimiter, spaced, width, positions, suffixed)
 
-    def _layout(
-        self,
-        header: list[str] | None,
-        start: int,
-        spaced: bool,
-        width: int,
-        positions: Positions,
-    ) -> Layout:
-        paths = (cell for row in self.rows[start:] for cell in row[positions.image :][:1])
-        suffixed = any(map(names_picture, paths))
-        return Layout(header, start, self.delimiter, spaced, width, positions, suffixed)
+    def _is_suffixed(self, start: int, column: int) -> bool:
+        return any(names_picture(row[column]) for row in self.rows[start:] if column < len(row))
 
     def _usual_header(self) -> int | None:
         """The first line with a usual name, unless that is a class such as "photo" in a row."""

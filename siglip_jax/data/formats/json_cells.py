@@ -9,17 +9,14 @@ import pyarrow as pa
 from siglip_jax.errors import UserError
 
 
-def as_table(paths: Sequence[Any], texts: Sequence[Any], source: str) -> pa.Table:
-    """Each of `texts` may be a list. A number is text like any other."""
-    return pa.table([_paths(paths, source), _texts(texts, source)], ["image", "text"])
+def as_table(source: str, **columns: Sequence[Any]) -> pa.Table:
+    """Of the columns that a `Table` takes. A number is text like any other."""
+    readers = {"image": _paths, "text": _texts, "negative": _texts, "split": _splits}
+    return pa.table({role: readers[role](cells, source) for role, cells in columns.items()})
 
 
-def as_negatives(cells: Sequence[Any], source: str) -> pa.Array:
-    return _texts(cells, source, "a hard negative")
-
-
-def as_splits(cells: Sequence[Any]) -> pa.Array:
-    return _paths([cell if isinstance(cell, str) else None for cell in cells], "")
+def _splits(cells: Sequence[Any], source: str) -> pa.Array:
+    return _paths([cell if isinstance(cell, str) else None for cell in cells], source)
 
 
 def _paths(cells: Sequence[Any], source: str) -> pa.Array:
@@ -36,9 +33,9 @@ def _paths(cells: Sequence[Any], source: str) -> pa.Array:
         return pa.array(map(path, cells), pa.string())
 
 
-def _texts(cells: Sequence[Any], source: str, what: str = "a caption or label") -> pa.Array:
+def _texts(cells: Sequence[Any], source: str) -> pa.Array:
     def text(cell: Any) -> str | None:
-        return _text(cell, source, f"{what} must be a text, or a list of texts")
+        return _text(cell, source, "a caption or label must be a text, or a list of texts")
 
     kinds = set(map(type, cells)) - {type(None)}
     try:

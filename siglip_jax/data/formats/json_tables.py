@@ -13,7 +13,7 @@ from siglip_jax.data.formats import conversations
 from siglip_jax.data.formats.chunks import Chunk, by_role, read_block
 from siglip_jax.data.formats.columns import Columns, find_columns, find_split, names_picture
 from siglip_jax.data.formats.files import open_text
-from siglip_jax.data.formats.json_cells import as_negatives, as_splits, as_table
+from siglip_jax.data.formats.json_cells import as_table
 from siglip_jax.documents import TooLarge, parse_json
 from siglip_jax.errors import UserError
 
@@ -105,24 +105,21 @@ def _converter(sample: Rows, path: str, options: SourceOptions) -> Callable[[Row
     # The first rows may all lack a hard negative.
     columns = columns._replace(negative=columns.negative or options.negative_column)
 
-    def whole(table: pa.Table, rows: Rows) -> pa.Table:
-        if key := columns.negative:
-            table = table.append_column("negative", as_negatives([r.get(key) for r in rows], path))
-        if key := columns.split:
-            table = table.append_column("split", as_splits([row.get(key) for row in rows]))
-        return table
-
-    def from_keys(rows: Rows) -> Chunk:
-        paths, texts = ([row.get(key) for row in rows] for key in columns[:2])
-        return Chunk(whole(as_table(paths, texts, path), rows), columns)
-
-    def from_conversations(rows: Rows) -> Chunk:
-        pairs, left_out = conversations.pairs_of(rows, columns.text, options, path)
-        table = as_table([pair.picture for pair in pairs], [pair.caption for pair in pairs], path)
+    def convert(rows: Rows) -> Chunk:
+        if columns.text != turns:
+            return Chunk(_as_table(rows, columns, path), columns)
+        rows, left_out = conversations.pairs_of(rows, columns.text, options, path)
+        table = _as_table(rows, columns._replace(image=conversations.PICTURE), path)
         layout = f"conversations in {turns!r}, with the first answer as the caption"
-        return Chunk(whole(table, [pair.row for pair in pairs]), columns, layout, left_out)
+        return Chunk(table, columns, layout, left_out)
 
-    return from_conversations if columns.text == turns else from_keys
+    return convert
+
+
+def _as_table(rows: Rows, columns: Columns, path: str) -> pa.Table:
+    return as_table(
+        path, **{role: [r.get(k) for r in rows] for role, k in by_role(columns).items()}
+    )
 
 
 def _parse_lines(lines: list[str], path: str, first_line: int) -> Rows:

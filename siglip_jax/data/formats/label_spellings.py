@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 
+from siglip_jax.data.records import some_of
+
 MOST_SHOWN = 100  # respellings in a description
 
 
@@ -19,8 +21,7 @@ def respellings(counts: Mapping[str, int]) -> dict[str, str]:
 
 def describe_respellings(spellings: Mapping[str, str]) -> str:
     shown = [f"{label!r:.40} as {usual!r:.40}" for label, usual in spellings.items()]
-    more = f" and {len(shown) - MOST_SHOWN:,} more" if shown[MOST_SHOWN:] else ""
-    return f" (read {', '.join(shown[:MOST_SHOWN])}{more})" if shown else ""
+    return f" (read {some_of(shown, MOST_SHOWN)})" if shown else ""
 
 
 def _case_has_meaning(labels: Iterable[str]) -> bool:

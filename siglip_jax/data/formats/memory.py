@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,9 +56,6 @@ class InMemory(IndexedSource):
             self.own_labels = self._labels(names or getattr(dataset, "classes", None))
         self.name_classes()
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
-        return [self._record(int(index)) for index in indices]
-
     def signature(self) -> Iterator[bytes]:
         """The pictures of a sample, and its texts; of a list, all the texts."""
         yield repr(self.size).encode()
@@ -84,13 +81,13 @@ class InMemory(IndexedSource):
         """The item, or the error that reading it raised."""
         try:
             with _indexing:
-                return self.dataset[index]
+                return self.dataset[int(index)]
         except (Outage, MemoryError):
             raise
         except Exception as error:  # The dataset's own code may raise anything.
             return error
 
-    def _record(self, index: int) -> Record:
+    def record(self, index: int) -> Record:
         item, name = self._item(index), f"{self.name}[{index}]"
         if isinstance(item, Exception):
             return Record(name, index, BadImage(f"unreadable item ({type(item).__name__})"), ())

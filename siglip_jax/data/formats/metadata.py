@@ -31,13 +31,13 @@ def is_metadata(path: str) -> bool:
 
 
 def open_metadata(
-    name: str,
     folder: str,
+    options: SourceOptions,
+    needs_texts: bool,
+    name: str,
     top: str,
     tables: Sequence[str],
     pictures: Sequence[str],
-    options: SourceOptions,
-    needs_texts: bool,
 ) -> Metadata | None:
     """None if the tables cannot be read and the pictures can do without them.
 

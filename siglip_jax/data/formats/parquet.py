@@ -34,10 +34,7 @@ class ParquetShards(ShardedSource):
     def __init__(self, name: str, options: SourceOptions, shards: Sequence[str]):
         super().__init__(name, options, shards)
         self.columns, schema = _columns(shards[0], options)
-        self.layout = f"Parquet with pictures in {self.columns.image!r}, " + (
-            f"{'labels' if self.columns.labelled else 'captions'} in {self.columns.text!r}"
-        )
-        self.column_names = schema.names
+        self.layout, self.column_names = f"Parquet with {self.columns.describe()}", schema.names
         # Hugging Face's {bytes, path} without bytes is a picture that has gone missing.
         self.drops_nulls = not pa.types.is_struct(schema.field(self.columns.image).type)
         if self.drops_nulls and (_lists_downloads(schema) or self._has_nulls()):
@@ -49,7 +46,7 @@ class ParquetShards(ShardedSource):
     def read_from(self, shard: int, start: Mark) -> Iterator[tuple[Record, Mark]]:
         path, row, mark = self.shards[shard], start.position, start
         try:
-            for batch, mark in _marked_batches(path, self.columns.used, 64, row):
+            for batch, mark in _batches(path, self.columns.used, 64, row):
                 columns = [_field(batch[0], "bytes"), _as_texts(batch[1], path)]
                 columns += [_as_texts(one, path, "negative_column") for one in batch.columns[2:]]
                 for image, text, *more in zip(*(one.to_pylist() for one in columns), strict=True):
@@ -78,7 +75,7 @@ class ParquetShards(ShardedSource):
         values = set()
         for shard in self.shards:
             with contextlib.suppress(DamagedParquet):  # which reading the shard will report
-                for batch in _batches(shard, [self.columns.text], 65536):
+                for batch, _ in _batches(shard, [self.columns.text], 65536):
                     values.update(pc.unique(_as_texts(batch[0], shard)).to_pylist())
         return Labels(values - {None, ""}, are_names=not numbers)
 
@@ -97,7 +94,7 @@ def holds_pictures(path: str, options: SourceOptions) -> bool:
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_null(kind):
         return True
     rows = 0
-    for batch in _batches(path, [columns.image], rows=64):
+    for batch, _ in _batches(path, [columns.image], rows=64):
         if batch[0].null_count < len(batch):
             return any(isinstance(cell, bytes) for cell in _field(batch[0], "bytes").to_pylist())
         rows += len(batch)
@@ -109,7 +106,7 @@ def holds_pictures(path: str, options: SourceOptions) -> bool:
 def read_paths(path: str, options: SourceOptions) -> Iterator[Chunk]:
     """Of a file that names its pictures."""
     columns, _ = _columns(path, options)
-    for batch in _batches(path, list(by_role(columns).values()), rows=65536):
+    for batch, _ in _batches(path, list(by_role(columns).values()), rows=65536):
         paths = _cast(_field(batch[0], "path"), pa.string(), path, "image_column")
         cells = {"image": paths, "text": _as_texts(batch[1], path)}
         if columns.negative:
@@ -148,12 +145,8 @@ def _lists_downloads(schema: pa.Schema) -> bool:
     return {"key", "status"} <= set(schema.names)
 
 
-def _batches(path: str, names: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
-    return (batch for batch, _ in _marked_batches(path, names, rows, 0))
-
-
-def _marked_batches(
-    path: str, names: Sequence[str], rows: int, start: int
+def _batches(
+    path: str, names: Sequence[str], rows: int, start: int = 0
 ) -> Iterator[tuple[pa.RecordBatch, Mark]]:
     """From the batch whose mark has the position `start`. A mark's offset is an estimate."""
     with _open(path) as file:

@@ -4,7 +4,6 @@ import functools
 import io
 import itertools
 import random
-from collections.abc import Sequence
 
 from PIL import Image, ImageDraw
 
@@ -60,10 +59,7 @@ class Scenes(IndexedSource):
             for first, relation, second in self.scenes
         ]
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
-        return [self._record(index) for index in indices]
-
-    def _record(self, index: int) -> Record:
+    def record(self, index: int) -> Record:
         which = index % len(self.scenes)
         picture = functools.partial(draw, self.scenes[which], seed=index)
         return Record(f"{self.name}/{index}", index, picture, self.captions[which])

@@ -28,8 +28,6 @@ def open_tables(
 ) -> Source:
     kind = suffix(paths[0])
     if kind == "parquet" and parquet.holds_pictures(paths[0], options):
-        if split:
-            raise UserError(f"{name} has no splits: leave out :{split}")
         return parquet.ParquetShards(name, options, paths)
     readers = [_read(path, options) for path in paths]
     if kind == "json" and len(paths) == 1:

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from siglip_jax.data.formats.split_names import ALL, choose_split, role
 from siglip_jax.data.formats.tables import Table
-from siglip_jax.errors import UserError
 
 MOST_SPLITS = 50  # A column with more different values holds something else.
 
@@ -20,15 +19,14 @@ def select_split(table: Table, split: str | None) -> None:
     rows = _rows_of_splits(cells)
     table.splits = tuple(rows)
     if not rows:
-        if split:
-            raise UserError(f"{table.name} has no splits: leave out :{split}")
-    elif split in (None, ALL):
+        return
+    if split in (None, ALL):
         table.split = split
         table.layout += "" if split else f"; all rows, of the splits {', '.join(rows)}"
     else:
         table.split = choose_split(table.name, split, table.splits)[0]
         # A competition's test rows have no labels.
-        scorable = [n for n in rows if n == table.split or _has_texts(table, rows[n])]
+        scorable = [n for n in rows if n == table.split or table.has_texts(rows[n])]
         table.test_split = choose_split(table.name, table.split, scorable)[1]
         if unplaced := table.size - sum(map(np.count_nonzero, rows.values())):
             table.ignored += (f"rows without a split ({unplaced:,})",)
@@ -55,8 +53,3 @@ def _rows_of_splits(cells: Sequence[pa.Array]) -> dict[str, np.ndarray]:
             rows[name] = rows.get(name, False) | (value_of_row == number)
     balance = sum(np.count_nonzero(mask) * (1 if role(name) else -1) for name, mask in rows.items())
     return dict(sorted(rows.items())) if balance > 0 else {}
-
-
-def _has_texts(table: Table, rows: np.ndarray) -> bool:
-    indices = np.flatnonzero(rows)
-    return any(map(table.has_text, indices[:: len(indices) // 200 + 1].tolist()))

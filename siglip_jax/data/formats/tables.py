@@ -38,17 +38,18 @@ class Table(IndexedSource):
         self.rows.keep(wanted)
         self.size = len(self.rows)
 
-    def take(self, indices: Sequence[int]) -> list[Record]:
-        return [self._record(index) for index in indices]
-
-    def has_text(self, index: int) -> bool:
-        return bool(clean_captions(self.rows[index][0][1:]))
+    def has_texts(self, rows: np.ndarray) -> bool:
+        """By a sample of the `rows` that are true."""
+        indices = np.flatnonzero(rows)
+        sample = indices[:: len(indices) // 200 + 1].tolist()
+        texts = {text.lower() for i in sample for text in clean_captions(self.rows[i][0][1:])}
+        return bool(texts - ({"-1", *NO_NUMBER} if self.own_labels else set()))
 
     def has_negatives(self) -> bool:
         return self._has_negatives
 
     def paths(self) -> Iterator[str]:
-        return (Table._record(self, index).name for index in range(self.size))
+        return (Table.record(self, index).name for index in range(self.size))
 
     def signature(self) -> Iterator[bytes]:
         yield self.rows.digest
@@ -61,7 +62,7 @@ class Table(IndexedSource):
             self._has_negatives |= has_negatives
             yield batch.select([name for name in names if name != "split"])
 
-    def _record(self, index: int) -> Record:
+    def record(self, index: int) -> Record:
         (path, *texts), negatives = self.rows[index]
         path, captions = path.strip().replace("\\", "/"), clean_captions(texts)
         if not path:
@@ -77,6 +78,7 @@ class LabelledTable(Table):
     """The second column holds class names, or numbers that index `names`."""
 
     own_labels: Labels
+    are_names = False  # whether even a number is a name
 
     def __init__(
         self,
@@ -91,14 +93,11 @@ class LabelledTable(Table):
         cells, self._cells = pa.chunked_array(self._cells, pa.string()), []
         values = pc.unique(cells)
         self._values, self._value_of_row = values.to_pylist(), pc.index_in(cells, values).to_numpy()
-        self.own_labels = Labels(set(filter(None, self._values)), names or ())
+        self.own_labels = Labels(set(filter(None, self._values)), names or (), self.are_names)
 
     def label_counts(self) -> dict[str, int]:
         counts = np.bincount(self._value_of_row, minlength=len(self._values)).tolist()
         return {value: count for value, count in zip(self._values, counts, strict=True) if value}
-
-    def has_text(self, index: int) -> bool:
-        return self._values[self._value_of_row[index]].lower() not in {"", "-1", *NO_NUMBER}
 
     def respell(self, spellings: Mapping[str, str]) -> None:
         self._values = [spellings.get(value, value) for value in self._values]
@@ -135,8 +134,8 @@ class LabelledTable(Table):
             self._cells.append(pc.utf8_trim_whitespace(batch[1].fill_null("")))
             yield batch
 
-    def _record(self, index: int) -> Record:
-        row, value = super()._record(index), self._values[self._value_of_row[index]]
+    def record(self, index: int) -> Record:
+        row, value = super().record(index), self._values[self._value_of_row[index]]
         return self.class_record(row.name, index, row.image, value, row.negatives)
 
 

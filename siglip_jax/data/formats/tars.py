@@ -9,6 +9,7 @@ from siglip_jax.data.classes import LEAST_PROBE, Labels, probe_labels
 from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import captions, files
 from siglip_jax.data.formats.clip_benchmark import read_benchmark
+from siglip_jax.data.formats.split_names import MAX_FIGURES
 from siglip_jax.data.formats.tar_members import DamagedTar, read_members
 from siglip_jax.data.formats.tar_samples import Sample, group_samples
 from siglip_jax.data.images import BadImage
@@ -119,15 +120,15 @@ class TarShards(ShardedSource):
         return kinds[0] if kinds else None
 
 
-def described_samples(path: str, limit: int) -> int:
-    """How many of a tar's first samples have a caption file or a label, as an archive's do not."""
+def holds_pairs(path: str, least: int) -> bool:
+    """Whether so many of a tar's first samples have a caption or a label, unlike an archive's."""
     kinds, count = {*files.CAPTION_SUFFIXES, "json", "cls"}, 0
     samples = group_samples(read_members(path, lambda _: 0), kinds, ())
     with contextlib.suppress(DamagedTar):
-        for _, sample, _ in itertools.islice(samples, limit):
+        for _, sample, _ in itertools.islice(samples, MAX_FIGURES):
             found = set(map(files.suffix, sample))
             count += bool(found & kinds and found & files.IMAGE_SUFFIXES)
-    return count
+    return count >= least
 
 
 def _found(sample: Sample) -> str:

@@ -12,10 +12,10 @@ from siglip_jax.data.config import SourceOptions
 from siglip_jax.data.formats import files, parquet, split_names
 from siglip_jax.data.formats.folders import BARE, ClassFolders, class_folders, open_pictures
 from siglip_jax.data.formats.listing import Listing
-from siglip_jax.data.formats.metadata import Metadata, is_metadata, open_metadata
+from siglip_jax.data.formats.metadata import is_metadata, open_metadata
 from siglip_jax.data.formats.split_names import ALL
 from siglip_jax.data.formats.table_files import open_tables
-from siglip_jax.data.formats.tars import TarShards, described_samples
+from siglip_jax.data.formats.tars import TarShards, holds_pairs
 from siglip_jax.data.records import Source, Unreadable
 from siglip_jax.errors import UserError
 
@@ -108,12 +108,7 @@ class _Shards(_Tree):
         if pictures and len(tars) <= len(pictures):
             if tables or not _are_figures(pictures, found):
                 return None
-            most = split_names.MAX_FIGURES
-            if not (
-                described_samples(f"{folder}/{tars[0]}", most) >= len(pictures)
-                if tars
-                else numbered
-            ):
+            if not (holds_pairs(f"{folder}/{tars[0]}", len(pictures)) if tars else numbered):
                 return None
         elif not numbered and any("/" not in table for table in tables):
             return None
@@ -144,6 +139,7 @@ class _Pictures(_Tree):
         data = [file for file in listing.files if files.is_picture(file) or is_metadata(file)]
         super().__init__(folder, listing, options, data)
         self.needs_texts, self.passed_over = needs_texts, list(filter(files.is_tar, listing.files))
+        self._metadata = functools.partial(open_metadata, folder, options, needs_texts)
         self.folders = self._split_folders()
         self.parts = {
             split: [path for path in self.entries if path.startswith(below)]
@@ -171,7 +167,7 @@ class _Pictures(_Tree):
         pictures = list(filter(files.is_picture, data))
         tables = [path for path in data if not files.is_picture(path)]
         name, below = self.name(split), self.folders.get(split or "", "")
-        metadata = self._metadata(name, below, tables, pictures)
+        metadata = self._metadata(name, below, tables, pictures) if tables else None
         if metadata and metadata.unnamed:
             metadata.source.ignored += (f"{metadata.unnamed:,} pictures that no table names",)
         if metadata and metadata.suffices(self.needs_texts):
@@ -196,15 +192,6 @@ class _Pictures(_Tree):
                 )
         source.ignored += tuple(map(repr, tables))
         return source
-
-    def _metadata(
-        self, name: str, top: str, tables: Sequence[str], pictures: Sequence[str]
-    ) -> Metadata | None:
-        if not tables:
-            return None
-        return open_metadata(
-            name, self.folder, top, tables, pictures, self.options, self.needs_texts
-        )
 
     def _split_folders(self) -> dict[str, str]:
         """There are none if tables outside them speak for all their pictures."""

@@ -1,10 +1,12 @@
-"""Where a batch's records are. The trainer deals only in these numbers, and workers do the rest."""
+"""Where a batch's records are. The trainer draws these numbers, and workers read the records."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from siglip_jax.workers.files import SharedFile
+
+Position = dict[str, Any]  # how far a host has read, as a checkpoint stores it
 
 
 class Draw(NamedTuple):

@@ -39,7 +39,7 @@ class PieceReader:
 
     def __init__(self, source: ShardedSource):
         self.source = source
-        self._open: dict[Piece, tuple[Marked | None, Iterator[Marked]]] = {}
+        self._open: dict[Piece, tuple[list[Marked], Iterator[Marked]]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[ShardedSource]]:
         return PieceReader, (self.source,)
@@ -49,11 +49,11 @@ class PieceReader:
         lengths: list[int] = []
         offset, counted, overflow = room.start, 0, bytearray()
         first, later = self._open.pop(piece) if piece in self._open else self._opened(piece, pieces)
-        for record, mark in itertools.chain([first] if first else [], later):
+        for record, mark in itertools.chain(first, later):
             counted += _bytes_in(record)
             if lengths and (len(lengths) >= limit.records or counted > limit.bytes):
                 rest = piece.from_record(self.source.position_of(record.index), mark)
-                self._open[rest] = (record, mark), later
+                self._open[rest] = [(record, mark)], later
                 return Read(lengths, overflow, rest)
             lengths.append(len(stored := _stored(record)))
             if overflow or offset + len(stored) > room.end:
@@ -62,11 +62,11 @@ class PieceReader:
                 offset = room.file.write(offset, stored)
         return Read(lengths, overflow, None)
 
-    def _opened(self, piece: Piece, pieces: int) -> tuple[Marked | None, Iterator[Marked]]:
+    def _opened(self, piece: Piece, pieces: int) -> tuple[list[Marked], Iterator[Marked]]:
         marked = self.source.read_from(piece.shard, piece.mark)
         held = (pair for pair in marked if piece.holds(self.source.position_of(pair[0].index)))
         with one_of(pieces):
-            return next(held, None), held
+            return list(itertools.islice(held, 1)), held
 
 
 def _bytes_in(record: Record) -> int:

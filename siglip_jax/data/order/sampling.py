@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.order import former_streams
-from siglip_jax.data.order.draws import Draw
+from siglip_jax.data.order.draws import Draw, Position
 from siglip_jax.data.order.pieces import Shares
 from siglip_jax.data.order.reading import Limit, PieceReader
 from siglip_jax.data.order.shuffling import Permutations, Schedule, Stratified
@@ -20,8 +19,6 @@ from siglip_jax.errors import UserError
 from siglip_jax.workers.job import Job
 
 FORMAT_VERSION = 2  # of a position
-
-Position = dict[str, Any]
 
 
 class Sampler:
@@ -74,10 +71,7 @@ class Sampler:
             else:
                 draw.places[rows, 0] = [order[place] for place in positions[rows].tolist()]
         self.examples += self.batch_size
-        return draw, self.position()
-
-    def position(self) -> Position:
-        return {
+        return draw, {
             "format_version": FORMAT_VERSION,
             "examples": self.examples,
             "streams": [stream.state() for stream in self.streams],

@@ -59,9 +59,9 @@ class Stream:
     ):
         self.shares, self.host, self.limit = shares, host, limit
         self._most_open, self._readers = most_open, readers
-        self._files = WindowFiles()
+        self._files, self._first_limit = WindowFiles(), Limit(*map(min, FIRST_LIMIT, limit))
         self._of_epoch = functools.lru_cache(1)(functools.partial(shares.of_epoch, host=host))
-        self._start_at(Place(Limit(*map(min, FIRST_LIMIT, limit))))
+        self._start_at(Place(self._first_limit))
 
     def take(self, count: int, windows: dict[int, SharedFile]) -> np.ndarray:
         """The `places` of the next records. Their windows are added to `windows`."""
@@ -99,8 +99,7 @@ class Stream:
         mine = self.shares.divide(self._still_there(pieces), self.host)
         # The hosts are even only after a whole round of epochs, so the next is to begin one.
         last_of_round = epoch + (-epoch - 1) % self.shares.hosts
-        limit = Limit(*map(min, FIRST_LIMIT, self.limit))
-        self._start_at(Place(limit, epoch=last_of_round, inherited=mine))
+        self._start_at(Place(self._first_limit, epoch=last_of_round, inherited=mine))
 
     def _start_at(self, place: Place, skip: int = 0) -> None:
         self._plan_next(place)
