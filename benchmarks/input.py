@@ -108,7 +108,7 @@ def mixing(folder: Path, args: argparse.Namespace) -> list[tuple]:
     worst = ours("mixing", source=source, batch_size=MIXED_BATCH, steps=steps)
     return [
         (f"Fewest shards in any of {steps} batches of {MIXED_BATCH:,}", worst["shards"], "≥", 32),
-        ("Largest share of a batch from one shard, %", 100 * worst["share"], "≤", 10),
+        ("Largest share of a batch from one shard, %", 100 * worst["fraction"], "≤", 10),
     ]
 
 

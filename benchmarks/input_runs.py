@@ -54,7 +54,7 @@ def mixing(source: str, batch_size: int, steps: int) -> dict:
         names = (batch.names for batch in itertools.islice(batches, steps))
         counts = [collections.Counter(map(os.path.dirname, batch)) for batch in names]
     largest = max(max(count.values()) for count in counts)
-    return {"shards": min(map(len, counts)), "share": largest / batch_size}
+    return {"shards": min(map(len, counts)), "fraction": largest / batch_size}
 
 
 def growth(source: str, size: int, batch_size: int, steps: int) -> dict:

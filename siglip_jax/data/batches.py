@@ -131,10 +131,10 @@ def map_records(
 
 
 def _map_chunk(function: Callable[[Record], T], chunk: list[Record]) -> list[T]:
-    return list(map(function, with_downloads_begun(chunk)))
+    return list(map(function, start_downloads(chunk)))
 
 
-def with_downloads_begun(records: Iterable[Record]) -> list[Record]:
+def start_downloads(records: Iterable[Record]) -> list[Record]:
     """Pictures that are files in a bucket are asked for all at once."""
     return [
         dataclasses.replace(record, image=in_background(record.read).result)

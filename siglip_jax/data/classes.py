@@ -72,13 +72,13 @@ def find_classes(
 
 def probe_labels(values: Iterable[str | None], given: Sequence[str] | None) -> Labels:
     """The labels at the start of a stream, up to one that shows where their numbers begin."""
-    found, settled, numbered = set[str](), not given or bool(_pairs(given)), False
+    found, is_clear, numbered = set[str](), not given or bool(_pairs(given)), False
     for count, value in enumerate(values, start=1):
         if value:
             found.add(value)
             if (number := whole_number(value)) is not None and number >= 0:
-                settled, numbered = settled or not 0 < number < len(given or ()), True
-        if count >= (MOST_PROBE if numbered and not settled else LEAST_PROBE):
+                is_clear, numbered = is_clear or not 0 < number < len(given or ()), True
+        if count >= (MOST_PROBE if numbered and not is_clear else LEAST_PROBE):
             break
     return Labels(found)
 

@@ -46,11 +46,11 @@ class DataConfig(SourceOptions):
     # Further sources and their weights. `source` weighs 1 unless it is listed too.
     mixture: dict[str, float] = dataclasses.field(default_factory=dict)
     eval_source: str | None = None
-    # The share of pictures kept for evaluation, without an eval_source. "auto" is a source's own
+    # The fraction of pictures kept for evaluation, without an eval_source. "auto" is a source's own
     # validation or test split, or a tenth if it has none.
     holdout: float | Literal["auto"] = 0.0
     checked_records: int = 20_000  # of each source, searched for copies of evaluation pictures
-    crop: float = 1.0  # the least share of the area that a random crop keeps; 1 is no crop
+    crop: float = 1.0  # the least fraction of the area that a random crop keeps; 1 is no crop
     flip: bool = False  # mirror half of the pictures
     stratify: bool = False  # draw every class equally often
     negatives_per_picture: int = 1  # drawn from the `negative_column` at each visit
@@ -59,12 +59,12 @@ class DataConfig(SourceOptions):
     shuffle_buffer: int = 250_000
     shuffle_mib: int = 2048
     workers: int | None = None  # processes; by default one for each core, once there is much to do
-    max_skip_rate: float = 0.1  # training stops when a larger share of records is unusable
+    max_skip_rate: float = 0.1  # training stops when a larger fraction of records is unusable
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_share = self.holdout == "auto" or 0 <= self.holdout < 1
-        require(is_share, "data.holdout must be auto, or at least 0 and below 1")
+        is_fraction = self.holdout == "auto" or 0 <= self.holdout < 1
+        require(is_fraction, "data.holdout must be auto, or at least 0 and below 1")
         require(self.checked_records >= 1, "data.checked_records must be at least 1")
         require(0 < self.crop <= 1, "data.crop must be above 0 and at most 1")
         require(self.negatives_per_picture >= 1, "data.negatives_per_picture must be at least 1")

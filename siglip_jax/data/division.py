@@ -40,8 +40,8 @@ class Division:
         return renamed | (self.withheld & scan.distinct)
 
 
-def divide(search: Search, shares: Sequence[float], parent: Division) -> Division:
-    """Withholds the evaluated pictures, a share of each source's own, and the copies of both.
+def divide(search: Search, fractions: Sequence[float], parent: Division) -> Division:
+    """Withholds the evaluated pictures, a fraction of each source's own, and the copies of both.
 
     `parent` is the division of the run that gave the starting model.
     """
@@ -52,9 +52,9 @@ def divide(search: Search, shares: Sequence[float], parent: Division) -> Divisio
         known |= scan.distinct - parent.withheld_in(scan) if seen and parent.checked else seen
     # Rather than leave a source with nothing, it is trained on, and the scores say so.
     withheld = search.evaluated - search.with_copies(search.covered())
-    for source, scan, share in zip(search.sources, search.scans, shares, strict=True):
-        if share:
-            withheld |= hold_out(source.name, scan.distinct, share, search.copies, withheld, known)
+    for source, scan, part in zip(search.sources, search.scans, fractions, strict=True):
+        if part:
+            withheld |= hold_out(source.name, scan.distinct, part, search.copies, withheld, known)
     return _division(search, withheld, known | parent.trained)
 
 
@@ -68,10 +68,10 @@ def divide_again(search: Search, earlier: Division) -> Division:
     return _division(search, withheld, known | earlier.trained, earlier.former)
 
 
-def divide_as_formerly(search: Search, share: float) -> Division:
+def divide_as_formerly(search: Search, fraction: float) -> Division:
     """As runs began before format version 3: one holdout from all sources, blind to copies."""
     pictures = sorted(search.inside)
-    count = holdout_size(len(pictures), share, len(pictures)) if share else 0
+    count = holdout_size(len(pictures), fraction, len(pictures)) if fraction else 0
     return _division(search, set(pictures[:count]), set(), former=True)
 
 

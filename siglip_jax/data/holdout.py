@@ -4,18 +4,18 @@ from collections.abc import Callable, Set
 
 from siglip_jax.errors import UserError
 
-SCAN = 20_000  # A holdout is a share of at most so many pictures, however large the source is.
+SCAN = 20_000  # A holdout is a fraction of at most so many pictures, however large the source is.
 
 
 def hold_out(
     name: str,
     pictures: Set[int],
-    share: float,
+    fraction: float,
     copies: Callable[[int], set[int]],
     taken: Set[int],
     unfit: Set[int],
 ) -> set[int]:
-    """`share` of `pictures`, counting those already `taken`: the lowest hashes, whatever the seed.
+    """The `fraction` of `pictures` with the lowest hashes, counting those already `taken`.
 
     Pictures that are `unfit`, since the model knows them, are chosen only if there are no others.
     """
@@ -24,7 +24,7 @@ def hold_out(
             f"{name}: found {len(pictures)} different pictures with a caption, too few for a "
             "holdout: run `siglip data` on the source to see why"
         )
-    count = holdout_size(len(pictures), share, SCAN)
+    count = holdout_size(len(pictures), fraction, SCAN)
     chosen = set(pictures & taken)
     # A larger group, such as one placeholder in many sizes, would be most of the holdout.
     largest = max(count, min(len(pictures) // 2, 50))
@@ -45,8 +45,8 @@ def hold_out(
     )
 
 
-def holdout_size(pictures: int, share: float, most: float) -> int:
-    return min(max(round(share * min(pictures, most)), 1), pictures - 1)
+def holdout_size(pictures: int, fraction: float, most: float) -> int:
+    return min(max(round(fraction * min(pictures, most)), 1), pictures - 1)
 
 
 def _group(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from siglip_jax.data.batches import Loaded, load, with_downloads_begun
+from siglip_jax.data.batches import Loaded, load, start_downloads
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.crops import (
     Crop,
@@ -102,7 +102,7 @@ class Loader:
     ) -> Iterator[Loaded]:
         places = list(zip(draw.parts.tolist(), draw.places[:, 0].tolist(), strict=True))
         cached = list(itertools.starmap(self.cache.get, places))
-        unread = iter(with_downloads_begun(itertools.compress(records, map(operator.not_, cached))))
+        unread = iter(start_downloads(itertools.compress(records, map(operator.not_, cached))))
         for (part, index), loaded, crop in zip(places, cached, crops.tolist(), strict=True):
             if not loaded:
                 decode = functools.partial(self.decode, spec=self.spec, crop=Crop(*crop))

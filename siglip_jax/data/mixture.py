@@ -1,7 +1,6 @@
 """Several sources as one."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from siglip_jax.data.records import Record, Source
@@ -21,10 +20,10 @@ class Mixture(Source):
             self.class_names = parts[0].class_names
 
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
-        return _chain([part.records(host, hosts) for part in self.parts])
+        return chain_parts(part.records(host, hosts) for part in self.parts)
 
     def sample(self, limit: int) -> Iterator[Record]:
-        return _chain([part.sample(limit // len(self.parts)) for part in self.parts])
+        return chain_parts(part.sample(limit // len(self.parts)) for part in self.parts)
 
     def signature(self) -> Iterator[bytes]:
         for part, weight in zip(self.parts, self.weights, strict=True):
@@ -41,10 +40,7 @@ def parts_of(train: Source) -> tuple[Sequence[Source], Sequence[float]]:
     return (train.parts, train.weights) if isinstance(train, Mixture) else ([train], [1.0])
 
 
-def mixture_records(part: int, records: Iterable[Record]) -> Iterator[Record]:
-    """With indices that no other part's records have."""
-    return (dataclasses.replace(record, index=part << 54 | record.index) for record in records)
-
-
-def _chain(parts: Sequence[Iterator[Record]]) -> Iterator[Record]:
-    return itertools.chain.from_iterable(itertools.starmap(mixture_records, enumerate(parts)))
+def chain_parts(parts: Iterable[Iterable[Record]]) -> Iterator[Record]:
+    """Each part's records in order, with indices that no other part's have."""
+    for part, records in enumerate(parts):
+        yield from (dataclasses.replace(one, index=part << 54 | one.index) for one in records)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence, Set
 from siglip_jax.data.copies import CopyFinder
 from siglip_jax.data.records import IndexedSource, Record, Source
 from siglip_jax.data.scan import Scan
-from siglip_jax.data.subsets import survey
+from siglip_jax.data.subsets import wide_sample
 
-# With a larger share of evaluation pictures in its sample, all of a table is searched. That costs
+# If more of a table's sample than this are evaluation pictures, all of it is searched. That costs
 # at most twenty times as much as reading those did, and spares the batches a lot of padding.
 MUCH_OVERLAP = 0.05
 
@@ -17,27 +17,27 @@ logger = logging.getLogger(__name__)
 
 
 class Search:
-    """Of `reach` records of each source. Unless `looking`, it reads them without decoding."""
+    """Of `max_records` records of each source. Unless `looking`, it reads them without decoding."""
 
     def __init__(
         self,
         sources: Sequence[Source],
         evaluated: Iterable[Record],
-        reach: int,
+        max_records: int,
         *,
         looking: bool,
         former: bool = False,
     ):
         """A `former` search reads the very records that runs before format version 3 read."""
-        self.sources, self.reach = sources, reach
+        self.sources, self.max_records = sources, max_records
         if looking:
             logger.info("Looking for copies of evaluation pictures among the training pairs")
         self.outside = Scan(evaluated, looking=looking)
-        surveys = [survey(source, reach, from_start=former) for source in sources]
-        self.scans = [Scan(records, looking=looking) for records, _ in surveys]
+        samples = [wide_sample(source, max_records, from_start=former) for source in sources]
+        self.scans = [Scan(records, looking=looking) for records, _ in samples]
         self.whole = [
-            scan.read == source.size or (may_be_all and scan.read < reach)
-            for source, scan, (_, may_be_all) in zip(sources, self.scans, surveys, strict=True)
+            scan.read == source.size or (may_be_all and scan.read < max_records)
+            for source, scan, (_, may_be_all) in zip(sources, self.scans, samples, strict=True)
         ]
         self._index()
         for number, source in enumerate(sources):
@@ -66,7 +66,7 @@ class Search:
         for source, scan, whole in zip(self.sources, self.scans, self.whole, strict=True):
             if not whole and scan.distinct and scan.distinct <= self.outside.distinct:
                 # Other records of a stream may lie behind those that are evaluated.
-                scan = Scan(source.sample(self.reach + self.outside.read), looking=False)
+                scan = Scan(source.sample(self.max_records + self.outside.read), looking=False)
             if scan.distinct <= self.evaluated:
                 found |= scan.distinct
         return found

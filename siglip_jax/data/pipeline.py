@@ -12,6 +12,7 @@ import numpy as np
 from grain.experimental import ThreadPrefetchDatasetIterator
 
 from siglip_jax.data.config import DataConfig
+from siglip_jax.data.counting import require_one_batch
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.loading import Loader, TrainBatch
 from siglip_jax.data.mixture import parts_of
@@ -19,13 +20,12 @@ from siglip_jax.data.order.draws import Position
 from siglip_jax.data.order.sampling import Sampler
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
-from siglip_jax.data.supply import check_supply
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
 from siglip_jax.workers.arrays import SharedArrays, Slot
 from siglip_jax.workers.job import Job
 
-PREFETCH = 2  # batches that wait their turn, besides one that is being drawn
+PREFETCH = 2  # batches in the queue, besides one that is being drawn
 ROWS_A_CALL = range(16, 128)  # Fewer would cost the trainer time, and more would leave cores idle.
 SKIP_WINDOW = range(1000, 20_000)  # the least and most records that a skip rate is taken over
 
@@ -55,7 +55,7 @@ def training_batches(
     """
     if batch_size < 1 or batch_size % hosts:
         raise UserError(f"batch_size {batch_size} is not a positive multiple of {hosts} hosts")
-    check_supply(train, batch_size)
+    require_one_batch(train, batch_size)
     spec = image_spec if decode else None
     with contextlib.ExitStack() as jobs:
 
@@ -80,7 +80,7 @@ def _close_all() -> None:
             batches.close()
 
 
-class _Begun(NamedTuple):
+class _Pending(NamedTuple):
     calls: list[Future[TrainBatch]]
     pixels: Slot | None
     position: Position
@@ -98,31 +98,31 @@ class _Batches:
     ):
         self._sampler, self._loaders, self._jobs = sampler, loaders, jobs
         self._arrays = SharedArrays((sampler.rows, spec.size, spec.size, 3)) if spec else None
-        share = -(-sampler.rows // loaders.width)
-        self._rows = min(max(share, ROWS_A_CALL.start), ROWS_A_CALL.stop)
+        per_worker = -(-sampler.rows // loaders.width)
+        self._rows = min(max(per_worker, ROWS_A_CALL.start), ROWS_A_CALL.stop)
 
     def prefetched(self) -> Generator[TrainBatch, None, None]:
-        begun = ThreadPrefetchDatasetIterator(self, PREFETCH)
-        with contextlib.closing(begun), self._jobs:  # Ending the jobs frees a thread that waits.
-            yield from map(self._finish, begun)
+        pending = ThreadPrefetchDatasetIterator(self, PREFETCH)
+        with contextlib.closing(pending), self._jobs:  # Ending the jobs frees a thread that waits.
+            yield from map(self._finish, pending)
 
-    def __next__(self) -> _Begun:
+    def __next__(self) -> _Pending:
         draw, position = self._sampler.draw()
         slot = self._arrays.reserve() if self._arrays else None
         calls = [
             self._loaders.submit(Loader.load, draw.rows(i, i + self._rows), slot and slot.file, i)
             for i in range(0, self._sampler.rows, self._rows)
         ]
-        return _Begun(calls, slot, position)
+        return _Pending(calls, slot, position)
 
     def get_state(self) -> dict[str, Any]:
         """grain would copy it for each batch, which instead carries its own position."""
         return {}
 
-    def _finish(self, begun: _Begun) -> TrainBatch:
-        batch = _joined([call.result() for call in begun.calls])
-        pixels = self._arrays.hand_over(begun.pixels) if self._arrays and begun.pixels else None
-        return batch._replace(pixels=pixels, position=begun.position)
+    def _finish(self, pending: _Pending) -> TrainBatch:
+        batch = _joined([call.result() for call in pending.calls])
+        pixels = self._arrays.hand_over(pending.pixels) if self._arrays and pending.pixels else None
+        return batch._replace(pixels=pixels, position=pending.position)
 
 
 def _joined(parts: Sequence[Any]) -> Any:

@@ -90,7 +90,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
-        """This host's share, once through in source order."""
+        """This host's part, once through in source order."""
 
     def sample(self, limit: int) -> Iterator[Record]:
         """At most `limit` records, always the same ones, in source order."""
@@ -110,7 +110,7 @@ class Source(abc.ABC):
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in "; ".join(parts))
 
     def signature(self) -> Iterator[bytes]:
-        """Pieces that change when the pairs do, but not when the source is moved."""
+        """Bytes that change when the pairs do, but not when the source is moved."""
         yield repr(self.size).encode()
         for record in self.sample(SAMPLE):
             yield repr((os.path.basename(record.name), record.texts, *record.negatives)).encode()
@@ -216,8 +216,10 @@ class ShardedSource(Source):
         return range(host, count, hosts) if count >= hosts else range(count)
 
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
-        """With fewer shards than hosts, they take turns within each. The next are opened
-        meanwhile, since a bucket is slow to begin."""
+        """With fewer shards than hosts, each shard's records alternate among them.
+
+        The next shards are opened meanwhile, since a bucket is slow to begin.
+        """
 
         def opened(shard: int) -> Iterator[Record]:
             first, step = (0, 1) if len(self.shards) >= hosts else ((host + shard) % hosts, hosts)
@@ -226,8 +228,8 @@ class ShardedSource(Source):
 
         shards = self.shards_of(host, hosts)
         pending: list[Future[Iterator[Record]]] = []
-        for turn in range(len(shards)):
-            wanted = shards[turn + len(pending) : turn + 1 + min(turn + 1, OPENED_AHEAD)]
+        for n in range(len(shards)):
+            wanted = shards[n + len(pending) : n + 1 + min(n + 1, OPENED_AHEAD)]
             pending += [in_background(opened, shard) for shard in wanted]
             yield from pending.pop(0).result()
 

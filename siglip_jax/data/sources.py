@@ -144,6 +144,6 @@ def sample_texts(train: Source, limit: int) -> Iterator[str]:
 def fingerprint(train: Source) -> str:
     """Changes when the pairs do. It covers whole tables, and a sample of other sources."""
     digest = xxhash.xxh3_128()
-    for piece in train.signature():
-        digest.update(piece)
+    for content in train.signature():
+        digest.update(content)
     return digest.hexdigest()

@@ -5,15 +5,15 @@ import dataclasses
 import time
 
 from siglip_jax.data.config import DataConfig
+from siglip_jax.data.counting import records_up_to
 from siglip_jax.data.images import ImageSpec
 from siglip_jax.data.pipeline import training_batches
 from siglip_jax.data.records import Source
-from siglip_jax.data.supply import records_up_to
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.workers.pool import default_size
 
 ROWS_FOR_A_WORKER = 64
-WARM_UP_SHARE = 0.2  # of the time
+WARM_UP_FRACTION = 0.2  # of the time
 
 
 def measure_speed(
@@ -32,9 +32,9 @@ def measure_speed(
         return pairs
 
     with contextlib.closing(batches):
-        pairs_within(WARM_UP_SHARE * seconds)
+        pairs_within(WARM_UP_FRACTION * seconds)
         start, start_cpu = time.perf_counter(), time.process_time()
-        pairs = pairs_within((1 - WARM_UP_SHARE) * seconds)
+        pairs = pairs_within((1 - WARM_UP_FRACTION) * seconds)
         taken, cpu = time.perf_counter() - start, time.process_time() - start_cpu
     return {
         "pairs_per_second": pairs / taken,

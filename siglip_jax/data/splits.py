@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.division import Division, divide, divide_again, divide_as_formerly
-from siglip_jax.data.mixture import mix, mixture_records
+from siglip_jax.data.mixture import chain_parts, mix
 from siglip_jax.data.overlap import Search
 from siglip_jax.data.records import Record, Source
-from siglip_jax.data.subsets import limited, only, spread_sample, survey, without
+from siglip_jax.data.subsets import limited, only, spread_sample, wide_sample, without
 
 AUTO_HOLDOUT = 0.1
 TRAINING_SAMPLE = 1000  # records scored of a source that has nothing held out
@@ -44,8 +44,8 @@ class RunSources:
     ):
         self.config, self.train, self.tests = config, train, tests
         self.evaluation, self.limit = evaluation, limit
-        share = AUTO_HOLDOUT if config.holdout == "auto" else config.holdout
-        self.shares = [0.0 if evaluation or test else share for test in tests]
+        fraction = AUTO_HOLDOUT if config.holdout == "auto" else config.holdout
+        self.fractions = [0.0 if evaluation or test else fraction for test in tests]
 
     @property
     def evaluated(self) -> list[Source]:
@@ -56,8 +56,8 @@ class RunSources:
         """For a new run. `parent` is the division of the run that it starts from."""
         if self._is_disjoint:
             return Division(((),))
-        search = self._search(looking=bool(self.evaluated or any(self.shares)))
-        return divide(search, self.shares, parent or Division())
+        search = self._search(looking=bool(self.evaluated or any(self.fractions)))
+        return divide(search, self.fractions, parent or Division())
 
     def divide_again(self, earlier: Division) -> Division:
         if self._is_disjoint and not earlier.trained:
@@ -71,16 +71,16 @@ class RunSources:
         if self._is_disjoint:
             return Division(((),), former=True)
         search = Search(self.train, (), self.config.checked_records, looking=False, former=True)
-        return self.divide_again(divide_as_formerly(search, max(self.shares)))
+        return self.divide_again(divide_as_formerly(search, max(self.fractions)))
 
     def split(self, division: Division) -> Splits:
         parts, scored = [], {}
-        columns = self.config.weights, self.train, self.tests, self.shares, division.removed
-        for name, whole, test, share, removed in zip(*columns, strict=True):
+        columns = self.config.weights, self.train, self.tests, self.fractions, division.removed
+        for name, whole, test, fraction, removed in zip(*columns, strict=True):
             part = whole
             if division.withheld:
                 part = without(whole, removed, division.withheld, padded=division.former)
-            if share and removed:
+            if fraction and removed:
                 test = only(whole, removed)
             parts.append(part)
             if test:
@@ -97,12 +97,11 @@ class RunSources:
         return [source.name for source in self.train + self.evaluated] == DISJOINT
 
     def _search(self, looking: bool, former: bool = False) -> Search:
-        records, reach = self._evaluated_records(), self.config.checked_records
-        return Search(self.train, records, reach, looking=looking, former=former)
+        records = chain_parts(map(self._to_search_for, self.evaluated))
+        count = self.config.checked_records
+        return Search(self.train, records, count, looking=looking, former=former)
 
-    def _evaluated_records(self) -> Iterator[Record]:
-        """With a limit, also some beyond it: those are likely to be scored later."""
-        for number, source in enumerate(self.evaluated):
-            records = itertools.islice(limited(source, self.limit).records(), self.limit)
-            further = survey(source, self.config.checked_records)[0] if self.limit else ()
-            yield from mixture_records(number, itertools.chain(records, further))
+    def _to_search_for(self, source: Source) -> Iterator[Record]:
+        """With a limit, also some records beyond it: those are likely to be scored later."""
+        yield from itertools.islice(limited(source, self.limit).records(), self.limit)
+        yield from wide_sample(source, self.config.checked_records)[0] if self.limit else ()

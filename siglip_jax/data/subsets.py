@@ -14,7 +14,9 @@ from siglip_jax.data.records import IndexedSource, Mark, Record, ShardedSource, 
 SAMPLED_RECORDS, SAMPLED_SHARDS = 20_000, 32
 
 
-def survey(whole: Source, count: int, *, from_start: bool = False) -> tuple[Iterator[Record], bool]:
+def wide_sample(
+    whole: Source, count: int, from_start: bool = False
+) -> tuple[Iterator[Record], bool]:
     """About `count` records from all over a source, and whether fewer would mean all of them."""
     if not isinstance(whole, ShardedSource) or len(whole.shards) == 1 or from_start:
         return whole.sample(count), True
@@ -60,7 +62,7 @@ def spread_sample(whole: Source, count: int) -> Source:
     else:
 
         def draw() -> list[int]:
-            records, _ = survey(whole, max(2 * count, SAMPLED_RECORDS))
+            records, _ = wide_sample(whole, max(2 * count, SAMPLED_RECORDS))
             indices = (record.index for record in records)
             return heapq.nsmallest(count, indices, key=lambda index: content_id(b"%d" % index))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from siglip_jax.workers.files import SharedFile
 
-MOST_LENT = 6  # Beyond that, the caller is collecting arrays, and each would keep a file open.
+MOST_IN_USE = 6  # Beyond that, the caller is collecting arrays, and each would keep a file open.
 
 
 class Slot(NamedTuple):
@@ -22,7 +22,7 @@ class SharedArrays:
     def __init__(self, shape: tuple[int, ...]):
         self._shape = shape
         self._free: list[Slot] = []
-        self._lent: set[int] = set()
+        self._in_use: set[int] = set()
 
     def reserve(self) -> Slot:
         if self._free:
@@ -32,15 +32,15 @@ class SharedArrays:
 
     def hand_over(self, slot: Slot) -> np.ndarray:
         """The slot is reserved again only when the result, and every view of it, is gone."""
-        if len(self._lent) >= MOST_LENT:
+        if len(self._in_use) >= MOST_IN_USE:
             array = slot.view.copy()
             self._free.append(slot)
             return array
         array = np.ndarray(self._shape, np.uint8, slot.view.base)
-        self._lent.add(slot.file.descriptor)
-        weakref.finalize(array, self._take_back, slot)
+        self._in_use.add(slot.file.descriptor)
+        weakref.finalize(array, self._release, slot)
         return array
 
-    def _take_back(self, slot: Slot) -> None:
-        self._lent.remove(slot.file.descriptor)
+    def _release(self, slot: Slot) -> None:
+        self._in_use.remove(slot.file.descriptor)
         self._free.append(slot)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from siglip_jax.storage.background import in_background
 from siglip_jax.workers.cores import core_count
 from siglip_jax.workers.messages import Kind, Message
-from siglip_jax.workers.pool import Call, settle, worker_pool
+from siglip_jax.workers.pool import Call, set_outcome, worker_pool
 
 Target = TypeVar("Target")
 Result = TypeVar("Result")
@@ -48,22 +48,22 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         self._is_closed = False
 
     def submit(
-        self, function: Callable[..., Result], *arguments: Any, lane: int | None = None
+        self, function: Callable[..., Result], *arguments: Any, affinity: int | None = None
     ) -> Future[Result]:
         """`function(target, *arguments)`.
 
-        A call that mostly waits for storage names a `lane`. It takes no core's place, and goes to
-        the same worker as that lane's last call did, where its file may still be open.
+        A call that mostly waits for storage has an `affinity`. It takes no core's place, and goes
+        to the same worker as the last call with that number, where its file may still be open.
         """
         result: Future[Result] = Future()
         self._unanswered.add(result)
         result.add_done_callback(self._unanswered.discard)
-        call = result, (function, arguments), lane
+        call = result, (function, arguments), affinity
         if self._is_closed:
             result.cancel()
         elif self._target is None:
             self._send(*call)
-        elif lane is None:
+        elif affinity is None:
             self._threads.submit(self._run, *call)
         else:
             in_background(self._run, *call)
@@ -79,7 +79,7 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
         self._pool.forget(self._number)
         self._stack.close()
 
-    def _run(self, result: Future[Any], work: Work, lane: int | None) -> None:
+    def _run(self, result: Future[Any], work: Work, affinity: int | None) -> None:
         """Here, unless the workers have become ready while the call waited for its thread."""
         is_worth_it = self._pool.is_started or self._seconds > START_SECONDS * self.width
         try:
@@ -87,14 +87,14 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
                 self._hand_over()
             with self._counted():
                 if (target := self._target) is None:
-                    self._send(result, work, lane)
+                    self._send(result, work, affinity)
                     return
                 (function, arguments), start = work, time.perf_counter()
                 value = function(target, *arguments)
                 self._seconds += time.perf_counter() - start
-            settle(result, value)
+            set_outcome(result, value)
         except BaseException as error:
-            settle(result, error=error)
+            set_outcome(result, error=error)
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:
@@ -130,7 +130,7 @@ class Job(contextlib.AbstractContextManager, Generic[Target]):
                 self._loaded = load.result
         return self._loaded
 
-    def _send(self, result: Future[Any], work: Work, lane: int | None) -> None:
-        kind = Kind.COMPUTE if lane is None else Kind.WAIT
+    def _send(self, result: Future[Any], work: Work, affinity: int | None) -> None:
+        kind = Kind.COMPUTE if affinity is None else Kind.WAIT
         message = Message.of(kind, next(_numbers), (self._number, *work))
-        self._pool.submit(Call(message, result), lane)
+        self._pool.submit(Call(message, result), affinity)

@@ -86,8 +86,8 @@ class _Gauge(cloudpickle.Pickler):
         self._refused, self._bytes = refused, 0
         super().__init__(self)
 
-    def write(self, piece: Any) -> None:
-        self._bytes += memoryview(piece).nbytes
+    def write(self, content: Any) -> None:
+        self._bytes += memoryview(content).nbytes
         if self._bytes > CHEAP_BYTES:
             raise OverflowError
 

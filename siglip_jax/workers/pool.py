@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from siglip_jax.errors import Outage
 from siglip_jax.workers.cores import core_count
+from siglip_jax.workers.exclusive import exclusive_lock
 from siglip_jax.workers.messages import Kind, Message, receive
-from siglip_jax.workers.turns import turn_lock
 
 MOST_BY_DEFAULT = 64
 DEPTH = 2  # calls that a worker is given at a time, so that it never waits for the next
@@ -35,7 +35,7 @@ ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # It still does with the blocks of a huge picture, which Pillow makes just under 16 MiB.
 ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(15 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 # These reach a whole job. Its trainer then needs batches until it has saved.
-UNHEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ class _Process:
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}  # that it has not answered yet
         self.channel, theirs = socket.socketpair()
-        descriptors = theirs.fileno(), turn_lock().descriptor
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, UNHEARD)  # which the child inherits
+        descriptors = theirs.fileno(), exclusive_lock().descriptor
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)  # which the child inherits
         try:
             self.child = subprocess.Popen(
                 [sys.executable, "-c", START, *map(str, (*descriptors, *sys.path))],
@@ -67,11 +67,11 @@ class _Process:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
 
-    def give(self, call: Call) -> None:
-        self.tell(call.message)
+    def assign(self, call: Call) -> None:
+        self.send(call.message)
         self.calls[call.message.number] = call
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         with contextlib.suppress(ConnectionError):  # Its listener will find it dead.
             message.send(self.channel)
 
@@ -116,21 +116,21 @@ class Pool:
                 raise self._failure
             self._loads[call.message.number] = call
             for process in self._processes:
-                process.give(call)
+                process.assign(call)
 
     def forget(self, job: int) -> None:
         with self._lock:
             if self._loads.pop(job, None) and not self._failure:
                 for process in self._processes:
-                    process.tell(Message.of(Kind.FORGET, job))
+                    process.send(Message.of(Kind.FORGET, job))
 
-    def submit(self, call: Call, lane: int | None = None) -> None:
-        """The calls of one `lane` all go to one worker; any other goes to the first with room."""
+    def submit(self, call: Call, affinity: int | None = None) -> None:
+        """Calls with the same `affinity` go to one worker, and others to the least busy."""
         with self._lock:
             if self._failure:
-                settle(call.result, error=self._failure)
-            elif lane is not None:
-                self._processes[lane % len(self._processes)].give(call)
+                set_outcome(call.result, error=self._failure)
+            elif affinity is not None:
+                self._processes[affinity % len(self._processes)].assign(call)
             else:
                 self._queue.append(call)
                 self._dispatch(min(self._processes, key=_Process.backlog))
@@ -150,7 +150,7 @@ class Pool:
     def _dispatch(self, process: _Process) -> None:
         while self._queue and process.backlog() < DEPTH:
             if not (call := self._queue.popleft()).result.done():
-                process.give(call)
+                process.assign(call)
 
     def _launch(self) -> _Process:
         process = _Process()
@@ -176,7 +176,7 @@ class Pool:
             call = process.calls.pop(answer.number, None)
             self._dispatch(process)
         if call:
-            settle(call.result, **{"error" if answer.kind == Kind.ERROR else "value": content})
+            set_outcome(call.result, **{"error" if answer.kind == Kind.ERROR else "value": content})
 
     def _log(self, name: str, level: int, template: str, text: str) -> None:
         if time.monotonic() > self._warned.get(template, -math.inf) + REPEAT_SECONDS:
@@ -199,7 +199,7 @@ class Pool:
             logger.warning("An input worker has died (%s); another takes over its work", cause)
             self._processes[self._processes.index(dead)] = process = self._launch()
             for call in (self._loads | dead.calls).values():
-                process.give(call)
+                process.assign(call)
 
     def _fail(self, error: BaseException) -> None:
         with self._lock:
@@ -212,10 +212,10 @@ class Pool:
                 calls += process.calls.values()
                 process.calls = {}
         for call in calls:
-            settle(call.result, error=self._failure)
+            set_outcome(call.result, error=self._failure)
 
 
-def settle(result: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
+def set_outcome(result: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
     with contextlib.suppress(InvalidStateError):  # It was answered or cancelled meanwhile.
         result.set_exception(error) if error else result.set_result(value)
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from siglip_jax.errors import is_mistake
+from siglip_jax.workers.exclusive import exclusive_lock
 from siglip_jax.workers.files import SharedFile
 from siglip_jax.workers.messages import Kind, Message, receive
-from siglip_jax.workers.turns import turn_lock
 
 
 class Worker(logging.Handler):
@@ -81,5 +81,5 @@ def _outcome(call: Message, work: Callable[[Message], Any]) -> Message:
 
 
 def main(channel: int, lock: int) -> None:
-    turn_lock(SharedFile(lock))
+    exclusive_lock(SharedFile(lock))
     Worker(socket.socket(fileno=channel)).run()

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from siglip_jax.cli.main import main
+from siglip_jax.data import speed
 from tests.data.corpus import make_pairs, picture, write_csv, write_files
 
 HOSTILE = ["<script>alert(1)</script>", "=HYPERLINK(1)", "[red]x[/red] \x1b[2J"]
@@ -97,7 +98,9 @@ def test_checking_a_table_loads_no_heavy_library(tmp_path):
     subprocess.run([sys.executable, "-c", code, write_csv(tmp_path, make_pairs(2))], check=True)
 
 
-def test_speed_is_measured_in_the_workers_that_are_asked_for(tmp_path, capsys):
+def test_speed_is_measured_in_the_workers_that_are_asked_for(tmp_path, capsys, monkeypatch):
+    measure = speed.measure_speed
+    monkeypatch.setattr(speed, "measure_speed", lambda *given: measure(*given[:-1], given[-1] / 10))
     table = str(write_csv(tmp_path, make_pairs(40, corrupt=range(20))))
     options = ["--speed", "--seconds=1", "--image_size=16", "--crop=0.5", "--workers=1"]
     assert main(["data", table, *options, "--json"]) == 0

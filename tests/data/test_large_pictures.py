@@ -44,8 +44,9 @@ def test_200_megapixels_in_several_threads(tmp_path):
     photo = Image.new("L", PHONE)
     photo.paste(255, (0, 0, PHONE[0], PHONE[1] // 2))
     photo.save(jpeg := tmp_path / "a.jpg")
-    upside_down = photo.transpose(Image.Transpose.ROTATE_180)
-    upside_down.save(tiff := tmp_path / "a.tif", compression="packbits", tiffinfo={274: 3})
+    photo.paste(0, (0, 0, PHONE[0], PHONE[1] // 2))  # upside down
+    photo.paste(255, (0, PHONE[1] // 2, *PHONE))
+    photo.save(tiff := tmp_path / "a.tif", compression="packbits", tiffinfo={274: 3})
     command = [sys.executable, "-W", "error", "-c", MEASURE, jpeg, *[tiff] * 5]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stderr == ""

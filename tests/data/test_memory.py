@@ -24,6 +24,7 @@ from siglip_jax.data.sources import fingerprint, open_run_sources, open_source
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path
 from siglip_jax.workers import messages
+from siglip_jax.workers.pool import worker_pool
 from tests.data import corpus
 from tests.data.corpus import SPEC, TOKENIZER, joined, make_pairs, stored, write_csv
 
@@ -190,8 +191,9 @@ def test_only_a_dataset_that_is_cheap_to_copy_goes_to_the_workers(monkeypatch):
         return (batch.tokens == TOKENIZER(["here"])).all()
 
     monkeypatch.setattr(messages, "CHEAP_BYTES", 100_000)
-    assert not ran_here(None)
-    assert all(map(ran_here, [[b"%9000d" % n for n in range(20)], threading.Lock()]))
+    with worker_pool(1):
+        assert not ran_here(None)
+        assert all(map(ran_here, [[b"%9000d" % n for n in range(20)], threading.Lock()]))
 
 
 def test_a_hugging_face_dataset_gives_its_stored_bytes_and_classes():

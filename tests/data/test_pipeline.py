@@ -47,7 +47,8 @@ class TestInWorkersAsWithout:
         unbroken = [train(spec, 14, host=host, workers=0, **options) for host in range(2)]
         options["workers"] = three_workers
         assert any(batch.skipped for batches in unbroken for batch in batches)
-        for step in (1, 4, 5, 6, 9):
+        # With random access, a position is a count alone, whatever the format.
+        for step in (1, 4, 5, 6, 9) if write in (write_csv, *corpus.STREAMS) else (1,):
             positions = stored(*(batches[step - 1] for batches in unbroken))
             for host in range(2):
                 resumed = train(spec, 14 - step, host=host, positions=positions, **options)
@@ -97,18 +98,18 @@ def test_the_sequence_depends_on_neither_hosts_nor_batch_size(tmp_path):
     alone = train(spec, 9, 4, workers=0, **options)
     assert len({pixels.tobytes() for batch in alone for pixels in batch.pixels}) == 36
     assert len({text for batch in alone for text in batch.text_ids}) == 3
-    shares = [
+    parts = [
         train(spec, 4, 6, host=host, hosts=3, positions=stored(alone[2]), **options)
         for host in range(3)
     ]
-    assert joined([b for step in zip(*shares, strict=True) for b in step]) == joined(alone[3:])
+    assert joined([b for step in zip(*parts, strict=True) for b in step]) == joined(alone[3:])
 
 
 @pytest.mark.parametrize("hosts", [3, 6])
 def test_hosts_share_out_shards_even_when_there_are_fewer(tmp_path, hosts):
     spec = write_tars(tmp_path, make_pairs(36))
-    shares = [seen(train(spec, 3, 12, host=host, hosts=hosts)) for host in range(hosts)]
-    assert sorted(n for share in shares for n in share) == list(range(36))
+    parts = [seen(train(spec, 3, 12, host=host, hosts=hosts)) for host in range(hosts)]
+    assert sorted(n for share in parts for n in share) == list(range(36))
 
 
 def test_an_unusable_record_leaves_padding_and_no_repeat(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from siglip_jax.data.config import DataConfig
 from siglip_jax.data.formats.tars import TarShards
 from siglip_jax.data.mixture import mix
-from siglip_jax.data.order import pieces, windows
+from siglip_jax.data.order import partition, windows
 from siglip_jax.data.pipeline import training_batches
 from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
@@ -71,16 +71,16 @@ def test_the_sources_of_a_mixture_share_the_open_shards_by_weight(tmp_path):
 @pytest.mark.parametrize("lengths", [[10, 110], [120], [3, 0, 90, 7, 20]])
 @pytest.mark.parametrize("hosts", [2, 3])
 def test_hosts_with_unequal_shards_see_each_record_once_in_each_epoch(tmp_path, lengths, hosts):
-    shares = on_hosts(write_shards(tmp_path, lengths), 4, 120 // hosts, hosts, shuffle_buffer=7)
-    for epoch in zip(*shares, strict=True):
+    parts = on_hosts(write_shards(tmp_path, lengths), 4, 120 // hosts, hosts, shuffle_buffer=7)
+    for epoch in zip(*parts, strict=True):
         assert sorted(seen(epoch)) == list(range(120))
 
 
-def test_shares_that_were_misjudged_by_their_bytes_even_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "COUNTED_BYTES", 0)
+def test_parts_that_were_misjudged_by_their_bytes_even_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(partition, "COUNTED_BYTES", 0)
     spec = write_shards(tmp_path, [20, 100, 30], lambda shard: 9000 * (shard == 0))
-    shares = on_hosts(spec, 9, 50, 3, decode=False)
-    counts = [collections.Counter(names(b for s in shares for b in s[:n])) for n in (1, 3, 6, 9)]
+    parts = on_hosts(spec, 9, 50, 3, decode=False)
+    counts = [collections.Counter(names(b for s in parts for b in s[:n])) for n in (1, 3, 6, 9)]
     assert len(counts[0]) < 150
     assert [(len(one), set(one.values())) for one in counts[1:]] == [(150, {n}) for n in (3, 6, 9)]
 
@@ -89,18 +89,20 @@ def test_shares_that_were_misjudged_by_their_bytes_even_out(tmp_path, monkeypatc
 def test_other_hosts_go_on_with_what_is_left_of_the_epoch(tmp_path, before, after):
     spec = write_shards(tmp_path, [100, 150, 110])
     first = on_hosts(spec, 180 // (6 * before), 6, before, shuffle_buffer=6)
-    done = set(seen(batch for share in first for batch in share))
-    positions = stored(*(share[-1] for share in first))
-    second = on_hosts(spec, 60, 6, after, shuffle_buffer=6, positions=positions)
+    done = set(seen(batch for part in first for batch in part))
+    positions = stored(*(part[-1] for part in first))
+    steps = 180 // (6 * after) + 8  # past the end of the epoch
+    second = on_hosts(spec, steps, 6, after, shuffle_buffer=6, positions=positions)
     is_same_epoch = lambda batch: batch.position["streams"][0]["place"]["inherited"]  # noqa: E731
-    counts = [len(list(filter(is_same_epoch, share))) for share in second]
-    early = seen(b for share, count in zip(second, counts, strict=True) for b in share[:count])
-    rest = seen(b for share, count in zip(second, counts, strict=True) for b in share[: count + 1])
+    counts = [len(list(filter(is_same_epoch, part))) for part in second]
+    assert max(counts) < steps
+    early = seen(b for part, count in zip(second, counts, strict=True) for b in part[:count])
+    rest = seen(b for part, count in zip(second, counts, strict=True) for b in part[: count + 1])
     assert set(rest) >= set(range(360)) - done
     assert len(set(early)) == len(early)
     assert len(done & set(early)) < 9 * before  # a window of each host
     again = on_hosts(spec, 5, 6, after, shuffle_buffer=6, positions=stored(*(s[1] for s in second)))
-    assert list(map(joined, again)) == [joined(share[2:7]) for share in second]
+    assert list(map(joined, again)) == [joined(part[2:7]) for part in second]
 
 
 def test_a_position_of_format_version_1_goes_on_with_its_epoch(tmp_path):
@@ -169,7 +171,7 @@ def test_a_source_that_has_been_emptied_ends_in_an_error(tmp_path):
 @pytest.mark.parametrize("write", corpus.STREAMS)
 def test_reading_can_begin_at_every_mark(tmp_path, write):
     source = open_source(str(write(tmp_path, make_pairs(21))))
-    marked = list(source.read_from(1, pieces.Mark()))
+    marked = list(source.read_from(1, partition.Mark()))
     assert len({mark for _, mark in marked}) > 3
     for _, mark in marked:
         assert list(source.read_from(1, mark)) == marked[mark.position :]

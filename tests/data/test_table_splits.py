@@ -39,7 +39,7 @@ def numbers(source):
 @pytest.mark.parametrize("kind", ["csv", "json", "jsonl", "parquet"])
 def test_a_split_chooses_rows_and_keeps_the_tables_classes(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(chunks, "BLOCK", 100)
-    monkeypatch.setattr(row_file, "PIECE", 3)
+    monkeypatch.setattr(row_file, "CHUNK", 3)
     path = write(tmp_path, kind)
     train, test = open_source(f"{path}:train"), open_source(f"{path}:test")
     assert (numbers(train), numbers(test)) == ([0, 2, 4, 6], [1])

@@ -17,9 +17,9 @@ import pytest
 
 from siglip_jax.errors import UserError, is_mistake
 from siglip_jax.workers import arrays, cores, job, messages, pool
+from siglip_jax.workers.exclusive import one_at_a_time
 from siglip_jax.workers.job import Job
 from siglip_jax.workers.pool import WorkersLost, worker_pool
-from siglip_jax.workers.turns import one_at_a_time
 from tests.processes import assert_ended, read_until, started
 
 
@@ -81,7 +81,10 @@ class Homebound:
 )
 def test_threads_go_on_with_a_target_that_cannot_be_copied(target, cause, caplog):
     with Job(target, workers=1) as calls:
-        results = [calls.submit(lambda _: os.getpid(), lane=lane) for lane in (None, 0, 1, None)]
+        results = [
+            calls.submit(lambda _: os.getpid(), affinity=affinity)
+            for affinity in (None, 0, 1, None)
+        ]
         assert {result.result() for result in results} == {os.getpid()}
     (warning,) = caplog.messages
     assert cause in warning
@@ -95,7 +98,7 @@ def test_a_worker_that_cannot_even_report_an_error_is_replaced(tmp_path):
         return "done"
 
     with Job(tmp_path / "note", workers=1) as calls:
-        assert calls.submit(use_up_files, lane=0).result(timeout=60) == "done"
+        assert calls.submit(use_up_files, affinity=0).result(timeout=60) == "done"
 
 
 @pytest.fixture(scope="class")
@@ -135,8 +138,8 @@ class TestOnePool:
     def test_a_large_array_is_one_for_all(self):
         large = np.zeros(messages.LARGE_ARRAY, np.uint8)
         with Job(large) as calls:
-            writer = calls.submit(lambda array: array.fill(7) or os.getpid(), lane=0).result()
-            seen, reader = calls.submit(lambda array: (array[-1], os.getpid()), lane=1).result()
+            writer = calls.submit(lambda array: array.fill(7) or os.getpid(), affinity=0).result()
+            seen, reader = calls.submit(lambda array: (array[-1], os.getpid()), affinity=1).result()
         assert (seen, large[-1]) == (7, 0)
         assert writer != reader
 
@@ -145,7 +148,7 @@ class TestOnePool:
             gc.collect()
             with Job(0) as calls:
                 count = lambda _: len(os.listdir("/proc/self/fd"))  # noqa: E731
-                return count(0) + sum(calls.submit(count, lane=n).result() for n in (0, 1))
+                return count(0) + sum(calls.submit(count, affinity=n).result() for n in (0, 1))
 
         before = open_files()
         for _ in range(20):
@@ -155,19 +158,19 @@ class TestOnePool:
 
     def test_workers_outlast_the_signals_that_stop_a_job(self):
         with Job(0) as calls:
-            pid = calls.submit(lambda _: os.getpid(), lane=0).result()
+            pid = calls.submit(lambda _: os.getpid(), affinity=0).result()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 os.kill(pid, number)
-            assert calls.submit(lambda _: os.getpid(), lane=0).result() == pid
+            assert calls.submit(lambda _: os.getpid(), affinity=0).result() == pid
 
-    def test_the_parent_and_its_workers_take_turns(self):
+    def test_the_parent_and_its_workers_do_exclusive_work_one_at_a_time(self):
         def span():
             start = time.monotonic()
             time.sleep(0.2)
             return start, time.monotonic()
 
         with Job(span) as calls:
-            theirs = [calls.submit(one_at_a_time, lane=lane) for lane in (0, 1, 0)]
+            theirs = [calls.submit(one_at_a_time, affinity=affinity) for affinity in (0, 1, 0)]
             spans = sorted([one_at_a_time(span), *(call.result() for call in theirs)])
         assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
 
@@ -208,8 +211,8 @@ def stuck(_):
 
 print("top of the script", flush=True)
 with Job(0, workers=2) as calls:
-    for lane in (0, 1):
-        calls.submit(str, lane=lane).result()
+    for affinity in (0, 1):
+        calls.submit(str, affinity=affinity).result()
     results = [calls.submit(stuck) for _ in range(2)]
     print("working", flush=True)
     results[0].result()
@@ -267,7 +270,7 @@ def test_an_array_is_used_again_only_when_every_view_of_it_is_gone():
         slot.file.write(0, bytes([value]) * 12)
         return shared.hand_over(slot)
 
-    held = [filled(value)[1:] for value in range(3 * arrays.MOST_LENT)]
+    held = [filled(value)[1:] for value in range(3 * arrays.MOST_IN_USE)]
     assert [view.max() for view in held] == [view.min() for view in held] == [*range(len(held))]
     del held
     assert len({filled(0).ctypes.data for _ in range(20)}) == 1

@@ -1,4 +1,4 @@
-"""Tables are read a piece at a time, so that their size does not matter."""
+"""Tables are read a chunk at a time, so that their size does not matter."""
 
 from collections.abc import Mapping
 from typing import IO, Any, NamedTuple

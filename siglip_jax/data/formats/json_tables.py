@@ -26,7 +26,7 @@ def read_json_lines(path: str, options: SourceOptions) -> Iterator[Chunk]:
     with open_text(path, options.encoding) as file:
         block, line = read_block(file, path), 1
         if block.lstrip().startswith("["):  # a JSON file under the wrong name
-            yield read_rows(read_json(path, options), path, options)
+            yield from read_json_rows(path, options)
             return
         rows = _parse_lines(block.split("\n", SAMPLE)[:SAMPLE], path, line)
         try:
@@ -42,6 +42,12 @@ def read_json_lines(path: str, options: SourceOptions) -> Iterator[Chunk]:
             else:
                 yield first._replace(table=table.rename_columns(first.table.column_names))
             block, line = read_block(file, path), line + block.count("\n")
+
+
+def read_json_rows(path: str, options: SourceOptions) -> Iterator[Chunk]:
+    if is_annotations(content := read_json(path, options)):
+        raise UserError(f"{path} is a COCO or Karpathy file, to be named on its own")
+    yield read_rows(content, path, options)
 
 
 def read_json(path: str, options: SourceOptions) -> Any:

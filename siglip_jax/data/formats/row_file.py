@@ -10,7 +10,7 @@ import xxhash
 from siglip_jax.workers.files import SharedFile
 
 SEPARATOR, BEFORE_NEGATIVES = b"\xff", b"\xfe"  # Neither occurs in UTF-8.
-PIECE = 65536  # rows that are copied at a time
+CHUNK = 65536  # rows that are copied at a time
 
 
 class RowFile:
@@ -27,20 +27,20 @@ class RowFile:
         """Leaves it as if it had been given only the rows for which `wanted` is true."""
         file, starts = self.file, self.starts
 
-        def pieces() -> Iterator[pa.Array]:
-            for first in range(0, len(wanted), PIECE):
-                bounds = starts[first : first + PIECE + 1]
+        def chunks() -> Iterator[pa.Array]:
+            for first in range(0, len(wanted), CHUNK):
+                bounds = starts[first : first + CHUNK + 1]
                 content = file.read(bounds[0], bounds[-1] - bounds[0])
                 buffers = [None, pa.py_buffer(bounds - bounds[0]), pa.py_buffer(content)]
                 rows = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-                yield rows.filter(wanted[first : first + PIECE])
+                yield rows.filter(wanted[first : first + CHUNK])
 
-        self._write(pieces())
+        self._write(chunks())
 
-    def _write(self, pieces: Iterable[pa.Array]) -> None:
+    def _write(self, chunks: Iterable[pa.Array]) -> None:
         self.file, end = SharedFile.on_disk(), 0
         lengths, digest = [np.zeros(1, np.int32)], xxhash.xxh3_128()
-        for rows in filter(len, pieces):
+        for rows in filter(len, chunks):
             lengths.append(pc.binary_length(rows).to_numpy())
             content = memoryview(rows.buffers()[2])[: lengths[-1].sum()]
             end = self.file.write(end, content)

@@ -78,7 +78,7 @@ def files_of(
 
 
 def _hold_boxes(folder: str, found: Sequence[str]) -> bool:
-    """The first real caption settles it. A picture with nothing in it has an empty file."""
+    """The first real caption decides. A picture with nothing in it has an empty file."""
     verdicts = map(captions.are_boxes, filter(bytes.strip, _probe(folder, found)))
     return next(verdicts, False) and all(verdicts)
 

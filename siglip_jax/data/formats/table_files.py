@@ -22,6 +22,10 @@ from siglip_jax.data.formats.tables import LabelledTable, Table
 from siglip_jax.data.records import Source
 from siglip_jax.errors import UserError
 
+# By suffix. Each gives at least one chunk.
+READERS = {"parquet": parquet.read_paths, "json": json_tables.read_json_rows}
+READERS |= dict.fromkeys(("jsonl", "ndjson"), json_tables.read_json_lines)
+
 
 def open_tables(
     name: str, paths: Sequence[str], split: str | None, options: SourceOptions
@@ -29,7 +33,7 @@ def open_tables(
     kind = suffix(paths[0])
     if kind == "parquet" and parquet.holds_pictures(paths[0], options):
         return parquet.ParquetShards(name, options, paths)
-    readers = [_read(path, options) for path in paths]
+    readers = [READERS.get(kind, read_delimited)(path, options) for path in paths]
     if kind == "json" and len(paths) == 1:
         content = json_tables.read_json(paths[0], options)
         if json_tables.is_annotations(content):
@@ -38,22 +42,6 @@ def open_tables(
     table = _join(name, paths, readers, options)
     select_split(table, split)
     return table
-
-
-def _read(path: str, options: SourceOptions) -> Iterator[Chunk]:
-    """At least one chunk."""
-    match suffix(path):
-        case "parquet":
-            yield from parquet.read_paths(path, options)
-        case "jsonl" | "ndjson":
-            yield from json_tables.read_json_lines(path, options)
-        case "json":
-            content = json_tables.read_json(path, options)
-            if json_tables.is_annotations(content):
-                raise UserError(f"{path} is a COCO or Karpathy file, to be named on its own")
-            yield json_tables.read_rows(content, path, options)
-        case _:
-            yield from read_delimited(path, options)
 
 
 def _join(

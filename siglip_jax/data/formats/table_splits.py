@@ -36,11 +36,11 @@ def select_split(table: Table, split: str | None) -> None:
 
 def _rows_of_splits(cells: Sequence[pa.Array]) -> dict[str, np.ndarray]:
     """Nothing, unless most of the filled cells are words such as `train` and `test`."""
-    if not any(pa.types.is_string(piece.type) for piece in cells):
+    if not any(pa.types.is_string(chunk.type) for chunk in cells):
         return {}
     column = pa.chunked_array(
-        piece if pa.types.is_string(piece.type) else pa.nulls(len(piece), pa.string())
-        for piece in cells
+        chunk if pa.types.is_string(chunk.type) else pa.nulls(len(chunk), pa.string())
+        for chunk in cells
     ).fill_null("")
     values = pc.unique(column)
     if len(values) > MOST_SPLITS:

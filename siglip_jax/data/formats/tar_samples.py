@@ -20,7 +20,7 @@ def group_samples(
 
     WebDataset's key ends at the first dot, as in `a.left.jpg`, `a.txt`. But people's own names
     have dots too, as in `scan 3.05.jpg`, `scan 3.05.txt`: there it ends at the picture's last.
-    A kind that the user has `chosen`, such as `left.jpg`, settles it.
+    A kind that the user has `chosen`, such as `left.jpg`, decides.
     """
     key, last, group_offset = "", "", 0
     group: Sample = {}

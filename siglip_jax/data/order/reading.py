@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from siglip_jax.data.order.pieces import Piece
+from siglip_jax.data.order.partition import Piece
 from siglip_jax.data.records import Mark, Record, ShardedSource
 from siglip_jax.storage.blocks import one_of
 from siglip_jax.workers.files import SharedFile
@@ -20,7 +20,7 @@ class Limit(NamedTuple):
     bytes: int
 
 
-class Room(NamedTuple):
+class Region(NamedTuple):
     """For one piece's records in a window."""
 
     file: SharedFile
@@ -30,7 +30,7 @@ class Room(NamedTuple):
 
 class Read(NamedTuple):
     lengths: list[int]  # of the records as they are stored, one after another
-    overflow: bytearray  # the last of them, which did not fit their room
+    overflow: bytearray  # the last of them, which did not fit their region
     rest: Piece | None
 
 
@@ -44,10 +44,10 @@ class PieceReader:
     def __reduce__(self) -> tuple[type, tuple[ShardedSource]]:
         return PieceReader, (self.source,)
 
-    def read(self, piece: Piece, limit: Limit, room: Room, pieces: int) -> Read:
+    def read(self, piece: Piece, limit: Limit, region: Region, pieces: int) -> Read:
         """Stores one record, and as many more as the limit allows, as one of so many `pieces`."""
         lengths: list[int] = []
-        offset, counted, overflow = room.start, 0, bytearray()
+        offset, counted, overflow = region.start, 0, bytearray()
         first, later = self._open.pop(piece) if piece in self._open else self._opened(piece, pieces)
         for record, mark in itertools.chain(first, later):
             counted += _bytes_in(record)
@@ -56,10 +56,10 @@ class PieceReader:
                 self._open[rest] = [(record, mark)], later
                 return Read(lengths, overflow, rest)
             lengths.append(len(stored := _stored(record)))
-            if overflow or offset + len(stored) > room.end:
+            if overflow or offset + len(stored) > region.end:
                 overflow += stored
             else:
-                offset = room.file.write(offset, stored)
+                offset = region.file.write(offset, stored)
         return Read(lengths, overflow, None)
 
     def _opened(self, piece: Piece, pieces: int) -> tuple[list[Marked], Iterator[Marked]]:

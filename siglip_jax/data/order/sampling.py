@@ -9,7 +9,7 @@ from siglip_jax.data.config import DataConfig
 from siglip_jax.data.mixture import parts_of
 from siglip_jax.data.order import former_streams
 from siglip_jax.data.order.draws import Draw, Position
-from siglip_jax.data.order.pieces import Shares
+from siglip_jax.data.order.partition import Partition
 from siglip_jax.data.order.reading import Limit, PieceReader
 from siglip_jax.data.order.shuffling import Permutations, Schedule, Stratified
 from siglip_jax.data.order.streaming import Stream
@@ -51,8 +51,8 @@ class Sampler:
                 self.orders.append(order)
             elif isinstance(part, ShardedSource) and not config.stratify:
                 most_open = math.ceil(part.most_open * weights[number] / sum(streamed))
-                shares, readers = Shares(part, hosts, *key), start_job(PieceReader(part))
-                self.orders.append(Stream(shares, host, limit, most_open, readers))
+                partition, readers = Partition(part, hosts, *key), start_job(PieceReader(part))
+                self.orders.append(Stream(partition, host, limit, most_open, readers))
             else:
                 raise UserError(f"data.stratify needs random access, and {part.name} is a stream")
         self.streams = [order for order in self.orders if isinstance(order, Stream)]
@@ -84,10 +84,10 @@ class Sampler:
             raise UserError("this run's data position is from a newer siglip-jax: upgrade")
         self.examples = positions[0]["examples"]
         self.former_pixels = version == 1 or positions[0]["former_pixels"]
-        # A mended source may have become a stream, or have ceased to be one.
+        # A corrected source may have become a stream, or have ceased to be one.
         states = zip(*(position["streams"] for position in positions), strict=True)
         for stream, of_each_host in zip(self.streams, states, strict=False):
             if version == 1:
-                stream.inherit(*former_streams.left_of_epoch(stream.shares, of_each_host))
+                stream.inherit(*former_streams.left_of_epoch(stream.partition, of_each_host))
             else:
                 stream.restore(of_each_host)

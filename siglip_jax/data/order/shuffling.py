@@ -57,8 +57,8 @@ class Schedule:
     PERIOD = 10_000
 
     def __init__(self, weights: Sequence[float]):
-        shares = np.divide(weights, sum(weights))
-        self.counts = np.maximum(np.rint(shares * self.PERIOD).astype(int), 1)
+        fractions = np.divide(weights, sum(weights))
+        self.counts = np.maximum(np.rint(fractions * self.PERIOD).astype(int), 1)
         parts = np.repeat(np.arange(len(weights)), self.counts)
         ranks = np.concatenate([np.arange(count) for count in self.counts])
         order = np.argsort((ranks + 0.5) / self.counts[parts], kind="stable")

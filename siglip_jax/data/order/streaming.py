@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from siglip_jax.data.order.pieces import Piece, Shares
+from siglip_jax.data.order.partition import Partition, Piece
 from siglip_jax.data.order.reading import Limit, PieceReader
 from siglip_jax.data.order.windows import Window, WindowFiles
 from siglip_jax.data.records import Mark
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 class Stream:
-    """One host's endless share of a sharded source.
+    """One host's endless part of a sharded source.
 
     It reads a group of shards side by side, a window at a time, and shuffles each window. The next
     is read while one is used. The state is where the window began and how much of it has been used,
@@ -55,12 +55,17 @@ class Stream:
     _skip: int  # records of the next window that were used before a resume
 
     def __init__(
-        self, shares: Shares, host: int, limit: Limit, most_open: int, readers: Job[PieceReader]
+        self,
+        partition: Partition,
+        host: int,
+        limit: Limit,
+        most_open: int,
+        readers: Job[PieceReader],
     ):
-        self.shares, self.host, self.limit = shares, host, limit
+        self.partition, self.host, self.limit = partition, host, limit
         self._most_open, self._readers = most_open, readers
         self._files, self._first_limit = WindowFiles(), Limit(*map(min, FIRST_LIMIT, limit))
-        self._of_epoch = functools.lru_cache(1)(functools.partial(shares.of_epoch, host=host))
+        self._of_epoch = functools.lru_cache(1)(functools.partial(partition.of_epoch, host=host))
         self._start_at(Place(self._first_limit))
 
     def take(self, count: int, windows: dict[int, SharedFile]) -> np.ndarray:
@@ -85,8 +90,8 @@ class Stream:
         return {"place": self._place._asdict(), "used": self._used}
 
     def restore(self, states: Sequence[dict[str, Any]]) -> None:
-        """Exact on the same hosts. Others share what was left when each one's window began."""
-        if len(states) != self.shares.hosts:
+        """Exact on the same hosts. Others partition what was left when each one's window began."""
+        if len(states) != self.partition.hosts:
             self.inherit(*self._left_by([Place.from_json(state["place"]) for state in states]))
             return
         place = Place.from_json(states[self.host]["place"])
@@ -95,10 +100,10 @@ class Stream:
         self._start_at(place, skip=states[self.host]["used"] if place.pieces else 0)
 
     def inherit(self, pieces: Sequence[Piece], epoch: int) -> None:
-        """Finishes `epoch` with this host's share of `pieces`."""
-        mine = self.shares.divide(self._still_there(pieces), self.host)
+        """Finishes `epoch` with this host's part of `pieces`."""
+        mine = self.partition.part_of(self._still_there(pieces), self.host)
         # The hosts are even only after a whole round of epochs, so the next is to begin one.
-        last_of_round = epoch + (-epoch - 1) % self.shares.hosts
+        last_of_round = epoch + (-epoch - 1) % self.partition.hosts
         self._start_at(Place(self._first_limit, epoch=last_of_round, inherited=mine))
 
     def _start_at(self, place: Place, skip: int = 0) -> None:
@@ -106,14 +111,14 @@ class Stream:
         self._spans, self._used, self._skip = np.empty((0, 2), np.int64), 0, skip
 
     def _advance(self) -> None:
-        give_up = self._next_place.epoch + 2 * self.shares.hosts  # past a whole round
+        give_up = self._next_place.epoch + 2 * self.partition.hosts  # past a whole round
         while self._used >= len(self._spans):
             place = self._place = self._next_place
             self._window = self._next
             if place.epoch > give_up:
-                raise UserError(f"{self.shares.source.name} has no records left")
+                raise UserError(f"{self.partition.source.name} has no records left")
             spans, rests = self._window.finish()
-            seed = [*self.shares.key, self.host, place.epoch, place.window]
+            seed = [*self.partition.key, self.host, place.epoch, place.window]
             self._spans = spans[np.random.default_rng(seed).permutation(len(spans))]
             self._used, self._skip = self._skip, 0
             limit = Limit(*map(min, (math.ceil(GROWTH * old) for old in place.limit), self.limit))
@@ -137,7 +142,7 @@ class Stream:
 
     def _left_by(self, places: Sequence[Place]) -> tuple[list[Piece], int]:
         """What other hosts had yet to read, up to the end of the epoch that the foremost was in."""
-        theirs = Shares(self.shares.source, len(places), *self.shares.key)
+        theirs = Partition(self.partition.source, len(places), *self.partition.key)
         last = max(place.epoch for place in places)
         left: list[Piece] = []
         for host, (_, _, epoch, opened, pieces, inherited) in enumerate(places):
@@ -148,8 +153,8 @@ class Stream:
         return left, last
 
     def _still_there(self, pieces: Sequence[Piece]) -> list[Piece]:
-        """A mended source may have fewer shards, or shards in which a mark means nothing."""
-        sizes = self.shares.source.shard_sizes
+        """A corrected source may have fewer shards, or shards in which a mark means nothing."""
+        sizes = self.partition.source.shard_sizes
         return [
             piece
             if piece.size == sizes[piece.shard]

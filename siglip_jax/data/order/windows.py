@@ -10,13 +10,13 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from siglip_jax.data.order.pieces import Piece
-from siglip_jax.data.order.reading import Limit, PieceReader, Read, Room
+from siglip_jax.data.order.partition import Piece
+from siglip_jax.data.order.reading import Limit, PieceReader, Read, Region
 from siglip_jax.workers.files import SharedFile
 from siglip_jax.workers.job import Job
 
 HELD = 2  # windows of a stream: one in use, and one being read
-SPARE_ROOM = 1.03  # for long names. What has no room goes the slow way, through the trainer.
+HEADROOM = 1.03  # for long names. What has no room goes the slow way, through the trainer.
 
 _numbers = itertools.count()
 
@@ -26,17 +26,17 @@ class WindowFiles:
 
     def __init__(self) -> None:
         self._idle: collections.deque[SharedFile] = collections.deque(maxlen=1)
-        self._lent: weakref.WeakSet[SharedFile] = weakref.WeakSet()
+        self._in_use: weakref.WeakSet[SharedFile] = weakref.WeakSet()
 
     def has_spare(self) -> bool:
-        return len(self._lent) < HELD
+        return len(self._in_use) < HELD
 
-    def lend(self) -> SharedFile:
+    def acquire(self) -> SharedFile:
         """It comes back when no window, batch or call refers to the result any more."""
         file = self._idle.pop() if self._idle else SharedFile.in_memory()
-        self._lent.add(lent := SharedFile(os.dup(file.descriptor)))
-        weakref.finalize(lent, self._idle.append, file)
-        return lent
+        self._in_use.add(handle := SharedFile(os.dup(file.descriptor)))
+        weakref.finalize(handle, self._idle.append, file)
+        return handle
 
 
 class Window:
@@ -53,13 +53,13 @@ class Window:
         sizes = np.array([max(piece.size, 1) * piece.fraction for piece in pieces])  # bytes left
         budgets = _byte_budgets(sizes, limit.bytes)
         self._limits = list(map(Limit, _record_budgets(pieces, sizes, limit.records), budgets))
-        rooms = np.minimum(np.multiply(budgets, SPARE_ROOM), sizes).astype(int)
-        self._starts = [0, *rooms.cumsum().tolist()]
+        regions = np.minimum(np.multiply(budgets, HEADROOM), sizes).astype(int)
+        self._starts = [0, *regions.cumsum().tolist()]
 
-    def read_ahead(self, share: float) -> None:
-        """Has this share of the pieces being read, unless an earlier window is still in memory."""
+    def read_ahead(self, fraction: float) -> None:
+        """Starts on this fraction of the pieces, unless an earlier window is still in memory."""
         if self._reads or self._files.has_spare():
-            self._begin(math.ceil(share * len(self._pieces)))
+            self._begin(math.ceil(fraction * len(self._pieces)))
 
     def finish(self) -> tuple[np.ndarray, list[Piece]]:
         """Each record's offset and length in `file`, and what is left of the pieces."""
@@ -77,11 +77,11 @@ class Window:
     def _begin(self, count: int) -> None:
         for n in range(len(self._reads), min(count, len(self._pieces))):
             if not n:
-                self.file = self._files.lend()
-            room = Room(self.file, self._starts[n], self._starts[n + 1])
-            piece = self._pieces[n]
-            arguments = piece, self._limits[n], room, len(self._pieces)
-            self._reads.append(self._readers.submit(PieceReader.read, *arguments, lane=piece.shard))
+                self.file = self._files.acquire()
+            region = Region(self.file, self._starts[n], self._starts[n + 1])
+            arguments = self._pieces[n], self._limits[n], region, len(self._pieces)
+            read = self._readers.submit(PieceReader.read, *arguments, affinity=arguments[0].shard)
+            self._reads.append(read)
 
 
 def _record_budgets(pieces: Sequence[Piece], sizes: np.ndarray, records: int) -> list[int]:

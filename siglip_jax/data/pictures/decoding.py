@@ -10,10 +10,10 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT, TiffImageFile
 from siglip_jax.data.pictures import deep_colour
 from siglip_jax.data.pictures.faults import BadImage
 from siglip_jax.data.pictures.levels import from_array, is_deep, to_rgb
-from siglip_jax.data.pictures.mending import mend
 from siglip_jax.data.pictures.opening import open_picture
-from siglip_jax.data.pictures.orientation import TURNS, upright_turn
-from siglip_jax.workers.turns import one_at_a_time
+from siglip_jax.data.pictures.orientation import TRANSPOSES, orientation_of
+from siglip_jax.data.pictures.repair import repair
+from siglip_jax.workers.exclusive import one_at_a_time
 
 # A picture of more pixels is decoded while no other such is, and is shrunk before it is handed on.
 LARGE = 80_000_000
@@ -26,15 +26,15 @@ def decode(encoded: bytes, min_side: int | None) -> Image.Image:
     except BadImage:
         raise
     except Exception:  # Pillow raises many types, for faults of the metadata as of the pixels
-        mended = mend(encoded)
-        if mended is None:
+        repaired = repair(encoded)
+        if repaired is None:
             raise
-    first, *others = mended.versions
+    first, *others = repaired.versions
     if others:
         pixels = _decode(first, None, {}).tobytes()
         if any(_decode(other, None, {}).tobytes() != pixels for other in others):
             raise EOFError("the file ends before its pixels do")
-    return _decode(first, min_side, mended.metadata)
+    return _decode(first, min_side, repaired.metadata)
 
 
 def decode_opened(picture: Image.Image) -> Image.Image:
@@ -45,13 +45,13 @@ def decode_opened(picture: Image.Image) -> Image.Image:
         file = getattr(picture, "fp", None)
         if file is None or picture.tell():
             raise
-    file.seek(0)  # Opened lazily, it may have a fault that can be mended.
+    file.seek(0)  # Opened lazily, it may have a fault that can be repaired.
     return decode(file.read(), None)
 
 
 def _as_shown(picture: Image.Image) -> Image.Image:
     picture.load()
-    return _turned(to_rgb(_unsigned(picture), _stated_bits(picture)), upright_turn(picture))
+    return _upright(to_rgb(_unsigned(picture), _stated_bits(picture)), orientation_of(picture))
 
 
 def _decode(encoded: bytes, min_side: int | None, metadata: dict[Any, Any]) -> Image.Image:
@@ -74,7 +74,7 @@ def _decode(encoded: bytes, min_side: int | None, metadata: dict[Any, Any]) -> I
 
 def _deep_tiff(encoded: bytes) -> Image.Image:
     samples, orientation = deep_colour.read_tiff(encoded)
-    return _turned(from_array(samples), TURNS.get(orientation))
+    return _upright(from_array(samples), orientation)
 
 
 def _whole(picture: ImageFile.ImageFile, encoded: bytes, min_side: int | None) -> Image.Image:
@@ -83,7 +83,7 @@ def _whole(picture: ImageFile.ImageFile, encoded: bytes, min_side: int | None) -
     if deep_colour.is_16_bit_rgb(picture):
         levels = deep_colour.narrow_levels(picture, encoded)
         if levels is not None:
-            return _turned(from_array(levels), upright_turn(picture))
+            return _upright(from_array(levels), orientation_of(picture))
     return _as_shown(picture)
 
 
@@ -96,7 +96,7 @@ def _shrunk(picture: ImageFile.ImageFile, min_side: int | None) -> Image.Image:
     try:
         picture.load()
         small = _reduced(picture, factor)
-        return _turned(to_rgb(small, _stated_bits(picture)), upright_turn(picture))
+        return _upright(to_rgb(small, _stated_bits(picture)), orientation_of(picture))
     finally:
         picture.close()  # before the next is let in
 
@@ -114,12 +114,12 @@ def _reduced(picture: Image.Image, factor: int) -> Image.Image:
     return small
 
 
-def _turned(picture: Image.Image, turn: Image.Transpose | None) -> Image.Image:
-    if turn is None:
+def _upright(picture: Image.Image, orientation: int) -> Image.Image:
+    if (method := TRANSPOSES.get(orientation)) is None:
         return picture
-    turned = picture.transpose(turn)
-    turned.info = {}
-    return turned
+    upright = picture.transpose(method)
+    upright.info = {}
+    return upright
 
 
 def _stated_bits(picture: Image.Image) -> int | None:

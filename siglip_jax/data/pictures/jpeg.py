@@ -7,7 +7,7 @@ import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
 from siglip_jax.data.pictures.decoding import LARGE
-from siglip_jax.data.pictures.orientation import upright_turn
+from siglip_jax.data.pictures.orientation import TRANSPOSES, orientation_of
 from siglip_jax.data.pictures.quiet import quietly
 
 APP1, SCAN = b"\xff\xe1", b"\xff\xda"  # the markers of EXIF or XMP, and of the first pixels
@@ -20,20 +20,20 @@ def decode_plain_jpeg(encoded: bytes, min_side: int) -> np.ndarray | None:
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
-        if colours in ("CMYK", "YCCK") or width * height > LARGE or _is_turned(encoded):
+        if colours in ("CMYK", "YCCK") or width * height > LARGE or _needs_transpose(encoded):
             return None
         factor = next((one for one in FACTORS if min(width, height) >= one * min_side), 1)
         least = {"min_width": -(-width // factor), "min_height": -(-height // factor)}
         return simplejpeg.decode_jpeg(encoded, strict=True, **least)
-    except Exception:  # of many types; the long way mends the fault or names it
+    except Exception:  # of many types; the long way repairs the fault or names it
         return None
 
 
-def _is_turned(encoded: bytes) -> bool:
+def _needs_transpose(encoded: bytes) -> bool:
     if not _may_have_metadata(encoded):
         return False
     with quietly():
-        return upright_turn(JpegImageFile(io.BytesIO(encoded))) is not None
+        return orientation_of(JpegImageFile(io.BytesIO(encoded))) in TRANSPOSES
 
 
 def _may_have_metadata(encoded: bytes) -> bool:

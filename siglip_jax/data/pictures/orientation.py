@@ -5,7 +5,7 @@ import struct
 
 from PIL import ExifTags, Image
 
-TURNS = {
+TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -23,15 +23,15 @@ ENTRY_BYTES = 12
 IN_XMP = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 
 
-def upright_turn(picture: Image.Image) -> Image.Transpose | None:
-    """What makes the loaded `picture` upright, if anything is needed."""
+def orientation_of(picture: Image.Image) -> int:
+    """The EXIF orientation of the loaded `picture`. 1 is upright."""
     try:
-        turn = picture.getexif().get(ExifTags.Base.Orientation)
+        code = picture.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Pillow raises many types on malformed EXIF
-        turn = None
-    if turn is None and picture.format != "TIFF":  # which Pillow turns as it loads
-        turn = _from_broken_exif(picture.info.get("exif")) or _from_xmp(picture.info.get("xmp"))
-    return TURNS.get(turn or 1)
+        code = None
+    if code is None and picture.format != "TIFF":  # which Pillow turns as it loads
+        code = _from_broken_exif(picture.info.get("exif")) or _from_xmp(picture.info.get("xmp"))
+    return code or 1
 
 
 def _from_broken_exif(exif: object) -> int | None:

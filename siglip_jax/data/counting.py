@@ -11,13 +11,13 @@ PROBE = 500  # records, from which a stream's length is estimated
 PLENTY = 4  # batches; a stream that seems to hold fewer is counted
 
 
-def check_supply(train: Source, batch_size: int) -> None:
+def require_one_batch(train: Source, batch_size: int) -> None:
     parts = parts_of(train)[0]
     for part in parts:
         require_usable_pair(part)
-    if (supply := sum(records_up_to(part, batch_size) for part in parts)) < batch_size:
+    if (pairs := sum(records_up_to(part, batch_size) for part in parts)) < batch_size:
         raise UserError(
-            f"{train.name} has {supply:,} pairs to train on"
+            f"{train.name} has {pairs:,} pairs to train on"
             f"{' besides those kept for evaluation' if train.withheld else ''}, "
             f"fewer than one batch of {batch_size:,}: lower batch_size"
         )

@@ -1,4 +1,4 @@
-"""Work that takes so much memory that a program and all its workers do one piece at a time."""
+"""Work that takes so much memory that a program and all its workers do it one at a time."""
 
 import contextvars
 import fcntl
@@ -17,7 +17,7 @@ _lock: SharedFile | None = None
 _making = threading.Lock()
 
 
-def turn_lock(parents: SharedFile | None = None) -> SharedFile:
+def exclusive_lock(parents: SharedFile | None = None) -> SharedFile:
     """The first call decides which file it is. A process that dies gives up its lock on it."""
     global _lock
     with _making:
@@ -28,8 +28,8 @@ def turn_lock(parents: SharedFile | None = None) -> SharedFile:
 def one_at_a_time(work: Callable[..., Result], *arguments: Any) -> Result:
     """In one thread. Under a mere lock, `malloc` would keep the work's memory for each thread."""
 
-    def in_turn() -> Result:
-        descriptor = turn_lock().descriptor
+    def locked() -> Result:
+        descriptor = exclusive_lock().descriptor
         fcntl.lockf(descriptor, fcntl.LOCK_EX)
         try:
             return work(*arguments)
@@ -38,7 +38,7 @@ def one_at_a_time(work: Callable[..., Result], *arguments: Any) -> Result:
 
     with _making:
         thread = _thread_of(os.getpid())
-    return thread.submit(contextvars.copy_context().run, in_turn).result()
+    return thread.submit(contextvars.copy_context().run, locked).result()
 
 
 @functools.cache

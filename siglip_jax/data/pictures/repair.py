@@ -21,24 +21,24 @@ MAX_TEXT = 2**20  # bytes of a compressed text that are searched for an orientat
 AVIF_EXIF_ITEM = re.compile(rb"(?<=infe\x02.{7})Exif", re.DOTALL)
 
 
-class Mended(NamedTuple):
+class Repaired(NamedTuple):
     """The pixels are whole only if all `versions` decode alike."""
 
     versions: list[bytes]
     metadata: dict[str, Any]  # for Pillow's `info`: what was taken out, and may tell an orientation
 
 
-def mend(encoded: bytes) -> Mended | None:
+def repair(encoded: bytes) -> Repaired | None:
     if encoded.startswith(JPEG_START):
-        return _mend_jpeg(encoded)
+        return _repair_jpeg(encoded)
     if encoded.startswith(PNG_START):
-        return _mend_png(encoded)
+        return _repair_png(encoded)
     if encoded[4:8] == b"ftyp":  # AVIF's orientation is apart from its EXIF, which is hidden here.
-        return Mended([AVIF_EXIF_ITEM.sub(b"skip", encoded, count=1)], {})
+        return Repaired([AVIF_EXIF_ITEM.sub(b"skip", encoded, count=1)], {})
     return None
 
 
-def _mend_jpeg(encoded: bytes) -> Mended | None:
+def _repair_jpeg(encoded: bytes) -> Repaired | None:
     segments = list(_jpeg_segments(encoded))
     kept, metadata = [JPEG_START], dict[str, Any]()
     for marker, body, whole in segments:
@@ -52,7 +52,7 @@ def _mend_jpeg(encoded: bytes) -> Mended | None:
             metadata.setdefault("exif" if body.startswith(b"Exif") else "xmp", body)
     plain = b"".join(kept)
     if segments[-1][0] == END:
-        return Mended([plain], metadata)
+        return Repaired([plain], metadata)
     if not _has_every_scan(segments):
         return None
     # At an early end marker libjpeg makes up the rest. So other data is offered in its place,
@@ -60,7 +60,7 @@ def _mend_jpeg(encoded: bytes) -> Mended | None:
     restarts = JPEG_RESTART.findall(kept[-1])
     restart = bytes([0xFF, 0xD0 + (ord(restarts[-1]) + 1) % 8 if restarts else 0xD0])
     endings = [b"", *(filler + restart + filler for filler in FILLERS)]
-    return Mended([plain.rstrip(b"\xff") + ending + JPEG_END for ending in endings], metadata)
+    return Repaired([plain.rstrip(b"\xff") + ending + JPEG_END for ending in endings], metadata)
 
 
 def _jpeg_segments(encoded: bytes) -> Iterator[tuple[int, bytes, bytes]]:
@@ -89,7 +89,7 @@ def _has_every_scan(segments: list[tuple[int, bytes, bytes]]) -> bool:
     return not missing
 
 
-def _mend_png(encoded: bytes) -> Mended:
+def _repair_png(encoded: bytes) -> Repaired:
     kept, metadata = [PNG_START], dict[str, Any]()
     for kind, body, whole in _png_chunks(encoded):
         if kind in (b"IHDR", b"PLTE", b"IDAT"):
@@ -102,7 +102,7 @@ def _mend_png(encoded: bytes) -> Mended:
             metadata["xmp"] = _png_text(kind, body)
         elif body.startswith(b"Raw profile type exif\0"):
             metadata["Raw profile type exif"] = _png_text(kind, body).decode("latin-1")
-    return Mended([b"".join(kept)], metadata)
+    return Repaired([b"".join(kept)], metadata)
 
 
 def _png_chunks(encoded: bytes) -> Iterator[tuple[bytes, bytes, bytes]]:

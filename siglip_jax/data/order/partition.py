@@ -1,4 +1,4 @@
-"""Share out an epoch's shards among hosts, so that none repeats its records sooner than another."""
+"""Partition an epoch's shards among hosts, so that none repeats its records sooner than another."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from siglip_jax.data.records import Mark, ShardedSource
 
-COUNTED_BYTES = 64 << 20  # Up to this size a source is shared by records, and beyond it by bytes.
+COUNTED_BYTES = 64 << 20  # A source is partitioned by records up to this size, and then by bytes.
 PERIOD = 32  # parts into which a shard of unknown length can be cut
 
 
@@ -44,11 +44,11 @@ class Piece(NamedTuple):
         return position >= self.position and self.low <= position % self.period < self.high
 
 
-class Shares:
-    """Each epoch's records go to the hosts once, in shares that are as equal as can be told.
+class Partition:
+    """Each epoch's records go to the hosts once, in parts that are as equal as can be told.
 
-    Any difference that is left cannot add up: the shares stay the same for as many epochs as there
-    are hosts, and go round, so that each host has then read the whole source exactly once.
+    Any difference that is left cannot add up: the parts stay the same for as many epochs as there
+    are hosts, and rotate, so that each host has then read the whole source exactly once.
     """
 
     def __init__(self, source: ShardedSource, hosts: int, *key: int):
@@ -56,15 +56,15 @@ class Shares:
 
     def of_epoch(self, epoch: int, host: int) -> list[Piece]:
         """In the order of reading."""
-        rounds, turn = divmod(epoch, self.hosts)
+        rounds, rotation = divmod(epoch, self.hosts)
         sizes = self.source.shard_sizes
         shards = np.random.default_rng([*self.key, rounds]).permutation(len(sizes)).tolist()
-        pieces = self.divide([Piece(n, sizes[n]) for n in shards], (host + turn) % self.hosts)
+        pieces = self.part_of([Piece(n, sizes[n]) for n in shards], (host + rotation) % self.hosts)
         order = np.random.default_rng([*self.key, epoch, host + 1]).permutation(len(pieces))
         return [pieces[n] for n in order]
 
-    def divide(self, pieces: Sequence[Piece], host: int) -> list[Piece]:
-        """Laid end to end and cut into equal lengths, so a host shares two pieces at most."""
+    def part_of(self, pieces: Sequence[Piece], host: int) -> list[Piece]:
+        """Laid end to end and cut into equal lengths, so at most two of a host's are cut."""
         if self.hosts == 1 or not pieces:
             return list(pieces)
         lengths = self._counts or self.source.shard_sizes
