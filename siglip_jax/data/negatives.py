@@ -27,9 +27,11 @@ def draw_negatives(cell: Sequence[str], count: int, uniform: float) -> list[str]
 
 def require_negatives(sources: Sequence[Source], column: str | None) -> None:
     """If a `column` is named, one of the sources must have it."""
-    if column and not any(source.has_negatives() for source in sources):
-        names = list({name: 0 for source in sources for name in source.column_names})
-        raise UserError(
-            f"{' + '.join(source.name for source in sources)}: negative_column is {column!r}, but "
-            + (f"found {listed(names)}" if names and column not in names else "no record has any")
-        )
+    if not column or any(source.has_negatives() for source in sources):
+        return
+    names = list({name: 0 for source in sources for name in source.column_names})
+    fault = f"found {listed(names)}" if names and column not in names else "no record has any"
+    if not any(source.options.negative_column for source in sources):
+        fault = "the source was opened without it"
+    where = " + ".join(source.name for source in sources)
+    raise UserError(f"{where}: negative_column is {column!r}, but {fault}")

@@ -80,7 +80,7 @@ class Source(abc.ABC):
     # The most records worth reading for their captions alone: most bring their picture along.
     text_sample = 20_000
     withheld: frozenset[int] = frozenset()  # ids of pictures that training must not see
-    column_names: Sequence[str] = ()  # for errors
+    column_names: Sequence[str] = ()  # if they are known
     suits_workers = True  # False if it is too large to copy into worker processes
 
     def __init__(self, name: str, options: SourceOptions):
@@ -117,7 +117,8 @@ class Source(abc.ABC):
 
     def has_negatives(self) -> bool:
         """Whether it has the `negative_column`."""
-        return any(record.negatives for record in self.sample(SAMPLE))
+        is_listed = self.options.negative_column in self.column_names
+        return is_listed or any(record.negatives for record in self.sample(SAMPLE))
 
     def name_classes(self, splits: Sequence[Labels] = ()) -> None:
         """The last step of opening a source, since its classes are those of all its `splits`."""

@@ -11,7 +11,13 @@ import pytest
 from siglip_jax.cli.main import main
 from siglip_jax.data.config import DataConfig, SourceOptions
 from siglip_jax.data.pipeline import training_batches
-from siglip_jax.data.sources import fingerprint, open_source, open_splits, sample_texts
+from siglip_jax.data.sources import (
+    fingerprint,
+    open_run_sources,
+    open_source,
+    open_splits,
+    sample_texts,
+)
 from siglip_jax.errors import UserError
 from tests.data import corpus
 from tests.data.corpus import TOKENIZER, joined, make_pairs, stored, train
@@ -160,6 +166,8 @@ def test_one_training_source_with_the_column_is_enough(tmp_path):
     assert batch.negatives.valid[:, 0].tolist() == ["plain" not in name for name in batch.names]
     with pytest.raises(UserError, match="negative_column is 'wrong'"):
         train(without, 1, negative_column="wrong")
+    with pytest.raises(UserError, match="opened without it"):
+        open_run_sources(DataConfig(negative_column="wrong"), dataset=open_source(without))
 
 
 def test_the_command_counts_them(tmp_path, capsys):

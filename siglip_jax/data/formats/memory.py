@@ -71,7 +71,7 @@ class InMemory(IndexedSource):
     def has_negatives(self) -> bool:
         if isinstance(self.dataset, list | tuple):
             return any(record.negatives for record in self.records())
-        return self.columns.negative in self.column_names or super().has_negatives()
+        return super().has_negatives()
 
     @functools.cached_property
     def suits_workers(self) -> bool:  # type: ignore[override]

@@ -63,9 +63,6 @@ class ParquetShards(ShardedSource):
         except DamagedParquet:
             yield self.damage(shard, row), mark
 
-    def has_negatives(self) -> bool:
-        return bool(self.columns.negative)
-
     def _labels(self, kind: pa.DataType) -> Labels:
         if pa.types.is_nested(kind):
             raise UserError(f"{self.name} has lists of labels: set label_column to single ones")
