@@ -80,7 +80,7 @@ class Source(abc.ABC):
     # The most records worth reading for their captions alone: most bring their picture along.
     text_sample = 20_000
     withheld: frozenset[int] = frozenset()  # ids of pictures that training must not see
-    column_names: Sequence[str] = ()  # for errors
+    column_names: Sequence[str] = ()  # if they are known
     suits_workers = True  # False if it is too large to copy into worker processes
 
     def __init__(self, name: str, options: SourceOptions):
@@ -90,34 +90,35 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
-        """This host's share, once through in source order."""
+        """This host's part, once through in source order."""
 
-    @abc.abstractmethod
     def sample(self, limit: int) -> Iterator[Record]:
         """At most `limit` records, always the same ones, in source order."""
+        return itertools.islice(self.records(), limit)
 
     def describe(self) -> str:
         """How it was read, on one line, so that a misreading shows."""
         parts = [f"{self.name}: {self.layout}"]
         if self.split:
             others = [split for split in self.splits if split != self.split]
-            parts += [f"split {self.split}" + (f" (also {_some(others)})" if others else "")]
+            parts += [f"split {self.split}" + (f" (also {some_of(others)})" if others else "")]
         if self.class_names:
             names = [f"{name!r:.40}" for name in self.class_names]
-            parts += [f"{len(names):,} {'classes' if names[1:] else 'class'}: {_some(names)}"]
+            parts += [f"{len(names):,} {'classes' if names[1:] else 'class'}: {some_of(names)}"]
         if self.ignored:
-            parts += [f"ignored {_some(self.ignored)}"]
+            parts += [f"ignored {some_of(self.ignored)}"]
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in "; ".join(parts))
 
     def signature(self) -> Iterator[bytes]:
-        """Pieces that change when the pairs do, but not when the source is moved."""
+        """Bytes that change when the pairs do, but not when the source is moved."""
         yield repr(self.size).encode()
         for record in self.sample(SAMPLE):
             yield repr((os.path.basename(record.name), record.texts, *record.negatives)).encode()
 
     def has_negatives(self) -> bool:
         """Whether it has the `negative_column`."""
-        return any(record.negatives for record in self.sample(SAMPLE))
+        is_listed = self.options.negative_column in self.column_names
+        return is_listed or any(record.negatives for record in self.sample(SAMPLE))
 
     def name_classes(self, splits: Sequence[Labels] = ()) -> None:
         """The last step of opening a source, since its classes are those of all its `splits`."""
@@ -142,9 +143,9 @@ class Source(abc.ABC):
         return Record(name, index, image, self._prompts[label], label, negatives=negatives)
 
 
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - SHOWN:,} more" if len(items) > SHOWN else ""
-    return ", ".join(items[:SHOWN]) + more
+def some_of(items: Sequence[str], shown: int = SHOWN) -> str:
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more
 
 
 class IndexedSource(Source):
@@ -153,8 +154,12 @@ class IndexedSource(Source):
     size: int
     chunk = 128  # records that a pass takes at a time
 
-    @abc.abstractmethod
-    def take(self, indices: Sequence[int]) -> list[Record]: ...
+    def take(self, indices: Sequence[int]) -> list[Record]:
+        return list(map(self.record, indices))
+
+    def record(self, index: int) -> Record:
+        """A subclass defines this or, if it reads faster in bulk, `take`."""
+        raise NotImplementedError
 
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
         return self._take_lazily(range(host, self.size, hosts))
@@ -212,8 +217,10 @@ class ShardedSource(Source):
         return range(host, count, hosts) if count >= hosts else range(count)
 
     def records(self, host: int = 0, hosts: int = 1) -> Iterator[Record]:
-        """With fewer shards than hosts, they take turns within each. The next are opened
-        meanwhile, since a bucket is slow to begin."""
+        """With fewer shards than hosts, each shard's records alternate among them.
+
+        The next shards are opened meanwhile, since a bucket is slow to begin.
+        """
 
         def opened(shard: int) -> Iterator[Record]:
             first, step = (0, 1) if len(self.shards) >= hosts else ((host + shard) % hosts, hosts)
@@ -222,13 +229,10 @@ class ShardedSource(Source):
 
         shards = self.shards_of(host, hosts)
         pending: list[Future[Iterator[Record]]] = []
-        for turn in range(len(shards)):
-            wanted = shards[turn + len(pending) : turn + 1 + min(turn + 1, OPENED_AHEAD)]
+        for n in range(len(shards)):
+            wanted = shards[n + len(pending) : n + 1 + min(n + 1, OPENED_AHEAD)]
             pending += [in_background(opened, shard) for shard in wanted]
             yield from pending.pop(0).result()
-
-    def sample(self, limit: int) -> Iterator[Record]:
-        return itertools.islice(self.records(), limit)
 
     def signature(self) -> Iterator[bytes]:
         yield from super().signature()
