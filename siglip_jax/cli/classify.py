@@ -26,7 +26,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from siglip_jax.inference.compilation_cache import enable_compilation_cache
 
     enable_compilation_cache()
-    labels = list(dict.fromkeys(args.labels))  # a repeat would halve its own softmax share
+    labels = list(dict.fromkeys(args.labels))  # a repeat would halve its softmax probability
     ranked = classify(load(args.model, dtype=args.dtype), args.images, labels, args.template)
     results = zip(args.images, ranked, strict=True)
     if args.json:

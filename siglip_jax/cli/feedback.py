@@ -32,7 +32,7 @@ def show_progress_messages() -> Iterator[None]:
     logger = logging.getLogger("siglip_jax")
     logger.handlers, logger.propagate = [_PlainLines()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_is_not_raised_anyway)
     _silence_abandoned_writes()
     try:
         yield
@@ -60,7 +60,7 @@ class _PlainLines(logging.Handler):
 def survive_closed_stderr() -> None:
     """A trainer must still save when its terminal is closed, or Ctrl-C has ended its `tee`."""
 
-    class Forgiving(io.FileIO):
+    class IgnoresErrors(io.FileIO):
         def write(self, data: Any) -> int:
             try:
                 return super().write(data)
@@ -68,13 +68,13 @@ def survive_closed_stderr() -> None:
                 return len(data)
 
     if sys.stderr:
-        raw = io.BufferedWriter(Forgiving(sys.stderr.fileno(), "w", closefd=False))
+        raw = io.BufferedWriter(IgnoresErrors(sys.stderr.fileno(), "w", closefd=False))
         sys.stderr = io.TextIOWrapper(
             raw, sys.stderr.encoding, "backslashreplace", line_buffering=True
         )
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_raised_anyway(record: logging.LogRecord) -> bool:
     """Orbax logs a failed save's error in each of its threads, and then raises it too."""
     return not (record.exc_info and record.levelno == logging.ERROR)
 

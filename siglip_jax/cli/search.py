@@ -25,7 +25,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from siglip_jax.data.contact_sheet import check_sheet_path, write_contact_sheet
     from siglip_jax.data.formats.files import IMAGE_SUFFIXES, suffix
     from siglip_jax.deploy.index import read_index
-    from siglip_jax.deploy.search import model_of, nearest
+    from siglip_jax.deploy.pinned_model import load_pinned
+    from siglip_jax.deploy.search import nearest
     from siglip_jax.inference.compilation_cache import enable_compilation_cache
 
     if args.sheet:
@@ -36,7 +37,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         of_images = index.header.kind == "images"
         if args.sheet and not of_images:
             raise UserError(f"{args.index} holds texts, so it has no pictures for --sheet")
-        model = model_of(index, args.model)
+        name = args.model or index.header.model
+        model = load_pinned(name, index.header.fingerprint, "index", "siglip embed")
         embed = model.embed_images if by_image else model.embed_texts
         hits = nearest(index, embed([query])[0], args.top)
         if args.sheet:

@@ -14,9 +14,9 @@ from siglip_jax.data.images import BadImage
 from siglip_jax.data.records import Record
 from siglip_jax.data.skips import SkipLog
 from siglip_jax.deploy.contents import Contents
-from siglip_jax.deploy.index import Index, Item
+from siglip_jax.deploy.index import Index, Item, Kind
 from siglip_jax.deploy.looking import Look, digest_of, look_at
-from siglip_jax.deploy.removals import items_within, refuse_surprises
+from siglip_jax.deploy.removals import check_removals, items_within
 from siglip_jax.errors import UserError
 from siglip_jax.inference import Model
 
@@ -41,13 +41,13 @@ class Found(NamedTuple):
     thumbnail: bytes | None = None
 
 
-class Unusable(NamedTuple):
+class Skip(NamedTuple):
     name: str
     reason: str
     is_unread: bool = True  # rather than read, and found to hold nothing
 
 
-Outcomes = dict[int, list[Item | Unusable]]  # for each record, by its place in the source
+Outcomes = dict[int, list[Item | Skip]]  # for each record, by its place in the source
 
 
 def update_index(
@@ -59,23 +59,27 @@ def update_index(
     replace: bool = False,
 ) -> Update:
     """Unless it may `replace` them, it refuses to drop many items, or to change the source."""
-    known, outcomes = index.digests(), {}
-    known_before = len(known)
+    known = index.digests()
+    outcomes: Outcomes = {}
+    known_before, decode = len(known), functools.partial(look_at, spec=model.spec.image)
     records: Iterable[tuple[int, Record]] = enumerate(contents.records())
     count = contents.size
     if known:  # Hashing is quick, and shows what would be lost before anything is written.
         with progress("Comparing", count) as advance:
-            outcomes = _survey(contents, records, advance)
+            for batch in _batches(contents.kind, records, look_at, advance):
+                outcomes |= _without_pixels(batch)
         if not replace:
             found, kept, _ = _gather(index, contents, outcomes)
-            refuse_surprises(index, contents, found, kept)
+            check_removals(index, contents, found, kept)
         new = {place for place, results in outcomes.items() if _has_new(results, known)}
         again = itertools.islice(enumerate(contents.records()), max(new, default=-1) + 1)
         records, count = ((place, record) for place, record in again if place in new), len(new)
     else:
         index.note_source(contents.origin)
     with progress("Embedding", count) as advance:
-        outcomes |= _embed_new(index, model, records, known, advance)
+        for batch in _batches(contents.kind, records, decode, advance):
+            known |= _embed_new(index, model, itertools.chain(*batch.values()), known)
+            outcomes |= _without_pixels(batch)
 
     found, kept, skipped = _gather(index, contents, outcomes)
     if not found:
@@ -87,39 +91,6 @@ def update_index(
         found + kept, contents.origin, keep_unlisted=bool(contents.unreadable)
     )
     return Update(len(found) + len(kept), len(known) - known_before, removed, len(kept), skipped)
-
-
-def _survey(
-    contents: Contents, records: Iterable[tuple[int, Record]], advance: Callable[[int], object]
-) -> Outcomes:
-    outcomes: Outcomes = {}
-    for batch in _batches(records, None if contents.kind == "texts" else look_at):
-        outcomes |= _without_pixels(batch)
-        advance(len(batch))
-    return outcomes
-
-
-def _embed_new(
-    index: Index,
-    model: Model,
-    records: Iterable[tuple[int, Record]],
-    known: set[bytes],
-    advance: Callable[[int], object],
-) -> Outcomes:
-    outcomes: Outcomes = {}
-    decoded = functools.partial(look_at, spec=model.spec.image)
-    for batch in _batches(records, None if index.header.kind == "texts" else decoded):
-        new = {
-            found.item.digest: found
-            for found in itertools.chain(*batch.values())
-            if isinstance(found, Found) and found.item.digest not in known
-        }
-        if new:
-            _embed(index, model, list(new.values()))
-            known.update(new)
-        outcomes |= _without_pixels(batch)
-        advance(len(batch))
-    return outcomes
 
 
 def _gather(
@@ -144,52 +115,64 @@ def _gather(
     return list(found.values()), kept, skipped
 
 
-def _has_new(results: list[Item | Unusable], known: Container[bytes]) -> bool:
+def _has_new(results: list[Item | Skip], known: Container[bytes]) -> bool:
     return any(isinstance(result, Item) and result.digest not in known for result in results)
 
 
 def _batches(
-    records: Iterable[tuple[int, Record]], look: Callable[[Record], Look] | None
-) -> Iterator[dict[int, list[Found | Unusable]]]:
-    """What is found in each record: by a `look` at its picture, or else its texts."""
+    kind: Kind,
+    records: Iterable[tuple[int, Record]],
+    look: Callable[[Record], Look],
+    advance: Callable[[int], object],
+) -> Iterator[dict[int, list[Found | Skip]]]:
+    """What is found in each record: its texts, or what `look` makes of its picture."""
     results = ((place, _texts(record)) for place, record in records)
-    if look:
+    if kind == "images":
         numbered, again = itertools.tee(records)
         looks = map_records(look, (record for _, record in again), BATCH_SIZE)
         pairs = zip(looks, numbered, strict=True)
         results = ((place, _picture(*looked)) for looked, (place, _) in pairs)
     while batch := dict(itertools.islice(results, BATCH_SIZE)):
         yield batch
+        advance(len(batch))
 
 
-def _without_pixels(batch: dict[int, list[Found | Unusable]]) -> Outcomes:
+def _without_pixels(batch: dict[int, list[Found | Skip]]) -> Outcomes:
     return {
         place: [result.item if isinstance(result, Found) else result for result in results]
         for place, results in batch.items()
     }
 
 
-def _texts(record: Record) -> list[Found | Unusable]:
+def _texts(record: Record) -> list[Found | Skip]:
     if record.texts:
         return [Found(Item(record.name, text, digest_of(text.encode()))) for text in record.texts]
     if isinstance(record.image, BadImage):
-        return [Unusable(record.name, record.image.reason)]
-    return [Unusable(record.name, record.why_no_text, is_unread=False)]
+        return [Skip(record.name, record.image.reason)]
+    return [Skip(record.name, record.why_no_text, is_unread=False)]
 
 
-def _picture(record: Record, look: Look) -> list[Found | Unusable]:
+def _picture(record: Record, look: Look) -> list[Found | Skip]:
     if look.fault:
-        return [Unusable(record.name, look.fault)]
+        return [Skip(record.name, look.fault)]
     item = Item(record.name, next(iter(record.texts), None), look.digest)
     return [Found(item, look.pixels, look.thumbnail)]
 
 
-def _embed(index: Index, model: Model, new: list[Found]) -> None:
-    items, pixels, thumbnails = zip(*new, strict=True)
+def _embed_new(
+    index: Index, model: Model, results: Iterable[Found | Skip], known: Container[bytes]
+) -> set[bytes]:
+    """Stores the vectors that are not `known`, and returns their digests."""
+    found = (result for result in results if isinstance(result, Found))
+    new = {one.item.digest: one for one in found if one.item.digest not in known}
+    if not new:
+        return set()
+    items, pixels, thumbnails = zip(*new.values(), strict=True)
     if index.header.kind == "texts":
         vectors = model.embed_texts([item.text for item in items])
     else:
         vectors = model.embed_pixels(np.stack(pixels))
     if not np.isfinite(vectors).all():
         raise UserError(f"{index.header.model} gives NaN embeddings; its weights are damaged")
-    index.add_vectors([item.digest for item in items], vectors, thumbnails)
+    index.add_vectors(list(new), vectors, thumbnails)
+    return set(new)

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import filelock
 import numpy as np
 
 from siglip_jax.errors import UserError
 from siglip_jax.storage import is_remote
+from siglip_jax.storage.lock import lock_file
 from siglip_jax.storage.ownership import check_empty
 
 FORMAT_VERSION = 1
@@ -141,20 +141,17 @@ def write_index(folder: str | os.PathLike[str], header: Header) -> Iterator[Inde
     check_index_folder(folder)
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"another `siglip embed` is writing to {folder}; wait for it") from None
-    with lock, _connect(folder) as database:
+    in_use = UserError(f"another `siglip embed` is writing to {folder}; wait for it")
+    with lock_file(folder / LOCK, in_use), _connect(folder) as database:
         stored = _stored_header(database, folder)
         if not stored or not database.execute("SELECT 1 FROM vectors").fetchone():
-            stored = _start(database, header)
-        if stored.fingerprint != header.fingerprint:
+            _start(database, header)
+        elif stored.fingerprint != header.fingerprint:
             raise UserError(
                 f"{folder} holds the vectors of another model ({stored.model}, as it was then); "
                 "choose a new folder"
             )
-        if stored.kind != header.kind:
+        elif stored.kind != header.kind:
             raise UserError(f"{folder} holds {stored.kind}, not {header.kind}; choose a new folder")
         yield Index(database, header)
 
@@ -190,7 +187,7 @@ def _stored_header(database: sqlite3.Connection, folder: Path) -> Header | None:
     return Header(*database.execute("SELECT kind, model, fingerprint FROM header").fetchone())
 
 
-def _start(database: sqlite3.Connection, header: Header) -> Header:
+def _start(database: sqlite3.Connection, header: Header) -> None:
     with database:
         database.execute("BEGIN")
         for table in TABLES:
@@ -198,4 +195,3 @@ def _start(database: sqlite3.Connection, header: Header) -> Header:
         database.execute("DELETE FROM header")
         row = (FORMAT_VERSION, *dataclasses.astuple(header))
         database.execute("INSERT INTO header VALUES (?, ?, ?, ?)", row)
-    return header

@@ -12,8 +12,8 @@ from siglip_jax.errors import UserError
 from siglip_jax.storage import Path
 from siglip_jax.storage.ownership import SYSTEM_NAMES
 
-# An ordinary update drops up to this share of an index: always a FEW, and never more than MANY.
-MAX_SHARE, FEW, MANY = 0.2, 2, 1000
+# An ordinary update drops up to this fraction of an index: always a FEW, and never more than MANY.
+MAX_FRACTION, FEW, MANY = 0.2, 2, 1000
 SEPARATOR = re.compile(r"/|$")
 
 
@@ -28,7 +28,7 @@ def items_within(places: Set[str], items: Iterable[Item]) -> list[Item]:
     ]
 
 
-def refuse_surprises(
+def check_removals(
     index: Index, contents: Contents, found: Sequence[Item], kept: Sequence[Item]
 ) -> None:
     """Refuses a mass removal, and another source. One that holds the same has only moved."""
@@ -40,9 +40,9 @@ def refuse_surprises(
         names = {item.name for item in found}
         staying |= {item.digest for item in listed if item.name in names}
     # The work of an interrupted run has no names yet, and counts too.
-    at_stake = dict.fromkeys(() if contents.unreadable else held, "")
-    at_stake |= {item.digest: item.name for item in listed}
-    gone = {digest: name for digest, name in at_stake.items() if digest not in staying}
+    names_by_digest = dict.fromkeys(() if contents.unreadable else held, "")
+    names_by_digest |= {item.digest: item.name for item in listed}
+    gone = {digest: name for digest, name in names_by_digest.items() if digest not in staying}
 
     example = next((f", such as {name}" for name in gone.values() if name), "")
     loss = f"lacks {len(gone):,} of the {len(held):,} {contents.kind} in the index{example}"
@@ -62,10 +62,10 @@ def refuse_surprises(
             f"{difference}; nothing was changed. Choose another --out, or add --replace to index "
             "this source instead"
         )
-    is_mass = len(gone) > min(MAX_SHARE * len(held), MANY)
+    is_mass = len(gone) > min(MAX_FRACTION * len(held), MANY)
     if len(gone) > FEW and (is_mass or any(map(_was_in_empty_folder, gone.values()))):
         raise UserError(
-            f"{contents.origin} {loss}; nothing was changed. If a disk is away, mount it; "
+            f"{contents.origin} {loss}; nothing was changed. If a disk is missing, mount it; "
             "if they are meant to go, add --replace"
         )
 

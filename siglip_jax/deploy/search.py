@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from siglip_jax.deploy.index import Index
-from siglip_jax.deploy.pinned_model import load_pinned
-from siglip_jax.inference import Model
 
 
 class Hit(NamedTuple):
@@ -15,12 +13,6 @@ class Hit(NamedTuple):
     name: str
     text: str | None
     digest: bytes
-
-
-def model_of(index: Index, name: str | None = None) -> Model:
-    """The model that made the index, from where it was then, or from `name`."""
-    header = index.header
-    return load_pinned(name or header.model, header.fingerprint, "index", "siglip embed")
 
 
 def nearest(index: Index, query: np.ndarray, count: int) -> list[Hit]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,23 @@ class Chart:
     marks: Sequence[float] = ()  # the positions of upright lines
 
 
+class _Axis(NamedTuple):
+    span: tuple[float, float]  # of the values
+    edges: tuple[int, int]  # where its ends are drawn
+
+    def place(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
+        return np.interp(values, self.span, self.edges)
+
+    def ticks(self, at_least: float = 0) -> list[tuple[float, float]]:
+        """At a few multiples of 1, 2 or 5 times a power of ten, `at_least` apart."""
+        low, high = self.span
+        rough = max((high - low) / 5, at_least)
+        power = 10.0 ** math.floor(math.log10(rough))
+        gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        values = gap * np.arange(math.ceil(low / gap), math.floor(high / gap) + 1)
+        return list(zip(self.place(values).round(1).tolist(), values, strict=True))
+
+
 def chart(
     runs: Mapping[str, Rows], key: str, title: str, note: str, marks: Sequence[int] = ()
 ) -> Chart | None:
@@ -48,67 +65,52 @@ def chart(
     # Wide-ranging values, like a loss that starts in the hundreds, would flatten all the rest.
     logarithmic = 0 < 100 * all_values.min() < all_values.max() and not key.startswith("eval/")
     height = np.log10 if logarithmic else np.positive
-    x_range, y_range = _span(all_steps, margin=0), _span(height(all_values), margin=0.05)
+    across = _Axis(_span(all_steps, margin=0), (LEFT, RIGHT))
+    up = _Axis(_span(height(all_values), margin=0.05), (BOTTOM, TOP))
 
     def series(number: int, name: str) -> Series:
         steps, values = logged[name]
-        xs = np.interp(steps, x_range, (LEFT, RIGHT))
-        ys = np.interp(height(values), y_range, (BOTTOM, TOP))
+        points = np.column_stack([across.place(steps), up.place(height(values))])
         _, starts = np.unique(steps, return_index=True)
-        groups = np.split(
-            np.column_stack([xs, ys]), starts[:: math.ceil(len(starts) / MAX_POINTS)][1:]
-        )
+        groups = np.split(points, _thinned(starts)[1:])
         x, y = np.array([group.mean(axis=0) for group in groups]).T
         highest, lowest = np.array([(group[:, 1].min(), group[:, 1].max()) for group in groups]).T
         band = _points(x, highest) + _points(x, lowest)[::-1]
         return Series(name, number, _points(x, y), band, last=values[-1])
 
-    x_ticks = _round_numbers(*x_range, at_least=1)
-    y_ticks = _round_numbers(*y_range, at_least=1 if logarithmic else 0)
     return Chart(
         title,
         note,
         [series(number, name) for number, name in enumerate(logged) if logged[name].size],
-        x_ticks=_ticks(x_ticks, x_range, (LEFT, RIGHT), labels=x_ticks),
-        y_ticks=_ticks(y_ticks, y_range, (BOTTOM, TOP), 10**y_ticks if logarithmic else y_ticks),
-        marks=np.interp(marks, x_range, (LEFT, RIGHT)).round(1).tolist(),
+        x_ticks=across.ticks(at_least=1),
+        y_ticks=[(y, 10**power) for y, power in up.ticks(1)] if logarithmic else up.ticks(),
+        marks=across.place(marks).round(1).tolist(),
     )
 
 
 def histograms(groups: Mapping[str, np.ndarray], title: str, note: str) -> Chart:
     """How each group's values are spread, in per cent of that group."""
-    x_range = _span(np.concatenate(list(groups.values())), margin=0.001)
-    shares = [100 * np.histogram(v, BINS, x_range)[0] / len(v) for v in groups.values()]
-    y_range = 0, 1.05 * np.max(shares)
+    across = _Axis(_span(np.concatenate(list(groups.values())), margin=0.001), (LEFT, RIGHT))
+    percents = [100 * np.histogram(v, BINS, across.span)[0] / len(v) for v in groups.values()]
+    up = _Axis((0, 1.05 * np.max(percents)), (BOTTOM, TOP))
     xs = np.linspace(LEFT, RIGHT, BINS + 1).repeat(2)
-    outlines = [
-        _points(xs, np.interp(np.pad(share.repeat(2), 1), y_range, (BOTTOM, TOP)))
-        for share in shares
-    ]
+    outlines = [_points(xs, up.place(np.pad(bars.repeat(2), 1))) for bars in percents]
     series = [Series(name, n, outlines[n], outlines[n]) for n, name in enumerate(groups)]
-    return Chart(title, note, series, *_linear_axes(x_range, y_range))
+    return Chart(title, note, series, across.ticks(), up.ticks())
 
 
 def scatter(groups: Mapping[str, np.ndarray], title: str, note: str) -> Chart:
     """Each group's points [n, 2] as dots; of many, an evenly spaced few hundred."""
-    shown = [points[:: math.ceil(len(points) / MAX_POINTS)] for points in groups.values()]
-    x_range, y_range = (_span(values, margin=0.05) for values in np.concatenate(shown).T)
-    dots = [
-        _points(
-            np.interp(points[:, 0], x_range, (LEFT, RIGHT)),
-            np.interp(points[:, 1], y_range, (BOTTOM, TOP)),
-        )
-        for points in shown
-    ]
+    shown = [_thinned(points) for points in groups.values()]
+    x_span, y_span = (_span(values, margin=0.05) for values in np.concatenate(shown).T)
+    across, up = _Axis(x_span, (LEFT, RIGHT)), _Axis(y_span, (BOTTOM, TOP))
+    dots = [_points(across.place(points[:, 0]), up.place(points[:, 1])) for points in shown]
     series = [Series(name, n, dots=dots[n]) for n, name in enumerate(groups)]
-    return Chart(title, note, series, *_linear_axes(x_range, y_range))
+    return Chart(title, note, series, across.ticks(), up.ticks())
 
 
-def _linear_axes(
-    x_range: tuple[float, float], y_range: tuple[float, float]
-) -> tuple[list[tuple[float, float]], list[tuple[float, float]]]:
-    xs, ys = _round_numbers(*x_range, at_least=0), _round_numbers(*y_range, at_least=0)
-    return _ticks(xs, x_range, (LEFT, RIGHT), xs), _ticks(ys, y_range, (BOTTOM, TOP), ys)
+def _thinned(rows: np.ndarray) -> np.ndarray:
+    return rows[:: math.ceil(len(rows) / MAX_POINTS)]
 
 
 def _finite_points(rows: Rows, key: str) -> np.ndarray:
@@ -123,20 +125,6 @@ def _span(values: np.ndarray, margin: float) -> tuple[float, float]:
     constant = math.isclose(low, high, rel_tol=1e-4)
     room = (abs(low) / 10 or 1) if constant else margin * (high - low)
     return low - room, high + room
-
-
-def _round_numbers(low: float, high: float, at_least: float) -> np.ndarray:
-    """A few multiples of 1, 2 or 5 times a power of ten, `at_least` apart."""
-    rough = max((high - low) / 5, at_least)
-    power = 10.0 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return gap * np.arange(math.ceil(low / gap), math.floor(high / gap) + 1)
-
-
-def _ticks(
-    values: np.ndarray, span: tuple[float, float], edges: tuple[int, int], labels: np.ndarray
-) -> list[tuple[float, float]]:
-    return list(zip(np.interp(values, span, edges).round(1).tolist(), labels, strict=True))
 
 
 def _points(xs: np.ndarray, ys: np.ndarray) -> list[tuple[float, float]]:

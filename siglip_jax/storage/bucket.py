@@ -137,8 +137,8 @@ class BucketPath(Path):
 
         return BlockReader(fetch, version.size, version.first)
 
-    def _ask(self, request: str, *arguments: Any, **options: Any) -> Any:
-        return self._store.ask(self._url, request, *arguments, **options)
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return self._store.ask(self._url, method, *arguments, **options)
 
     def _below(self, listing: list[str]) -> Iterator[str]:
         """Relative names. A listing may include the folder itself, as consoles store one."""

@@ -1,4 +1,4 @@
-"""One trainer to a folder."""
+"""One writer to a folder."""
 
 import contextlib
 import threading
@@ -21,29 +21,25 @@ def sole_writer(folder: PathLike) -> Iterator[Callable[[], None]]:
     """Refuses a folder that is in use. Gives a check, for before writing, that it is still ours."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with (_lease if is_remote(folder) else _file_lock)(folder) as check:
-        yield check
+    in_use = UserError(f"another trainer is writing to {folder}; stop it, or use another --workdir")
+    if is_remote(folder):
+        yield from _lease(folder / ".lease", in_use)
+    else:
+        with lock_file(folder / ".lock", in_use):
+            yield lambda: None
 
 
-def _in_use(folder: Path) -> UserError:
-    return UserError(f"another trainer is writing to {folder}; stop it, or use another --workdir")
-
-
-@contextlib.contextmanager
-def _file_lock(folder: Path) -> Iterator[Callable[[], None]]:
+def lock_file(path: PathLike, if_taken: Exception) -> contextlib.AbstractContextManager:
+    """Takes a lock on a disk. The system releases it when the process dies."""
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        return filelock.FileLock(path).acquire(blocking=False)
     except filelock.Timeout:
-        raise _in_use(folder) from None
-    with lock:  # The system releases it when the process dies.
-        yield lambda: None
+        raise if_taken from None
 
 
-@contextlib.contextmanager
-def _lease(folder: Path) -> Iterator[Callable[[], None]]:
+def _lease(path: Path, in_use: Exception) -> Iterator[Callable[[], None]]:
     """Buckets have no locks. The holder keeps rewriting a file; one that stays still is dead."""
-    path, owner = folder / ".lease", uuid.uuid4().hex
-    released = threading.Event()
+    owner, released = uuid.uuid4().hex, threading.Event()
 
     def read() -> str:
         try:
@@ -53,7 +49,7 @@ def _lease(folder: Path) -> Iterator[Callable[[], None]]:
 
     def check() -> None:
         if not read().startswith(owner):
-            raise _in_use(folder)
+            raise in_use
 
     def hold() -> None:
         while not released.wait(RENEWAL_SECONDS):
@@ -66,7 +62,7 @@ def _lease(folder: Path) -> Iterator[Callable[[], None]]:
     if found := read():
         time.sleep(3 * RENEWAL_SECONDS)
         if read() not in (found, ""):
-            raise _in_use(folder)
+            raise in_use
     path.write_text(owner)
     time.sleep(RENEWAL_SECONDS / 5)  # Of two that start at once, the later write wins.
     check()

@@ -11,10 +11,10 @@ from siglip_jax.errors import Outage, UserError
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 15 * 60  # as long as TensorStore, which moves the checkpoints' arrays, tries
+RETRY_SECONDS = 15 * 60  # as long as TensorStore, which copies the checkpoints' arrays, tries
 MAX_PAUSE_SECONDS = 4.0
 WARNING_SECONDS = 60
-PASSING_STATUSES = {408, 429, *range(500, 600)} - {501}  # 501: the server never does that
+TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501}  # 501: the server never does that
 
 logger = logging.getLogger(__name__)
 _last_warning = -float("inf")
@@ -33,19 +33,21 @@ class Fault(NamedTuple):
 
     reason: str
     status: int | None  # HTTP's, or the one that says the same
-    passes: bool
+    transient: bool
 
     @classmethod
     def of(cls, error: Exception, status: int | None = None) -> Self:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
         if isinstance(error, FileNotFoundError | PermissionError):
             status = status or (404 if isinstance(error, FileNotFoundError) else 403)
-        passes = status in PASSING_STATUSES or isinstance(error, ConnectionError | TimeoutError)
-        return cls(reason, status, passes)
+        transient = status in TRANSIENT_STATUSES or isinstance(
+            error, ConnectionError | TimeoutError
+        )
+        return cls(reason, status, transient)
 
 
-def patiently(url: str, request: Callable[[], T], diagnose: Callable[[Exception], Fault]) -> T:
-    """`request()`, again and again while the fault is one that passes.
+def with_retries(url: str, request: Callable[[], T], diagnose: Callable[[Exception], Fault]) -> T:
+    """`request()`, again and again while the fault is transient.
 
     Any other fault is an `OSError` that names `url`, as a disk's would.
     """
@@ -55,10 +57,10 @@ def patiently(url: str, request: Callable[[], T], diagnose: Callable[[Exception]
             return request()
         except Exception as error:
             fault = diagnose(error)
-            if not fault.passes:
+            if not fault.transient:
                 raise _as_on_a_disk(fault, url) from error
             reason = f"HTTP {fault.status}" if fault.status else fault.reason
-            if (waited := time.monotonic() - start) > PATIENCE_SECONDS:
+            if (waited := time.monotonic() - start) > RETRY_SECONDS:
                 raise Outage(f"{url} has not answered for {waited:.0f} s ({reason})") from error
         _warn(url, reason)
         time.sleep(pause * random.uniform(0.5, 1))
@@ -80,5 +82,5 @@ def _warn(url: str, reason: str) -> None:
     global _last_warning
     if time.monotonic() > _last_warning + WARNING_SECONDS:
         _last_warning = time.monotonic()
-        minutes = PATIENCE_SECONDS / 60
+        minutes = RETRY_SECONDS / 60
         logger.warning("%s does not answer (%s); trying for up to %.0f min", url, reason, minutes)

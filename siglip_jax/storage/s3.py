@@ -1,7 +1,6 @@
 """Amazon S3 and the stores that speak its protocol, through s3fs."""
 
 import contextlib
-import functools
 from typing import Any
 
 import aiohttp
@@ -11,7 +10,7 @@ from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
 from siglip_jax.storage.blocks import BLOCK
-from siglip_jax.storage.outages import EmptyFile, Fault, Unusable, patiently
+from siglip_jax.storage.outages import EmptyFile, Fault, Unusable
 from siglip_jax.storage.store import Store, Version, replaced
 
 CONNECTIONS = 128  # botocore's 10 are fewer than the blocks that are fetched ahead
@@ -28,7 +27,7 @@ BAD_LOGIN_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"
 
 
 class Client(S3FileSystem):
-    retries = 1  # botocore repeats a request a few times already, and `patiently` does the rest.
+    retries = 1  # botocore repeats a request a few times already, and `Store.retry` does the rest.
 
     def __init__(self, **options: Any):
         """`options` include those of the user's fsspec configuration."""
@@ -103,7 +102,7 @@ class S3Store(Store):
             message = answer.response["Error"].get("Message") or f"HTTP {status}"
             return Fault.of(Exception(message), 408 if code == "RequestTimeout" else status)
         fault = Fault.of(error)
-        return fault._replace(passes=fault.passes or isinstance(error, BROKEN_CONNECTION))
+        return fault._replace(transient=fault.transient or isinstance(error, BROKEN_CONNECTION))
 
     def _is_file(self, url: str, key: str) -> bool:
         try:
@@ -116,10 +115,9 @@ class S3Store(Store):
 
     def _first_key(self, url: str, prefix: str) -> str | None:
         options = {"Bucket": self.client.split_path(url)[0], "Prefix": prefix, "MaxKeys": 1}
-        ask = functools.partial(self.client.call_s3, "list_objects_v2", **options)
-        found = patiently(url, ask, self.diagnose).get("Contents")
+        found = self.retry(url, self.client.call_s3, "list_objects_v2", **options).get("Contents")
         return found[0]["Key"] if found else None
 
     def _get(self, url: str, start: int, end: int, **condition: str) -> dict[str, Any]:
-        get = functools.partial(self.client.get_range, url, start, end, **condition)
-        return patiently(url, lambda: sync(self.client.loop, get), self.diagnose)
+        client = self.client
+        return self.retry(url, sync, client.loop, client.get_range, url, start, end, **condition)

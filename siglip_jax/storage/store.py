@@ -1,14 +1,13 @@
 """What differs from one kind of bucket to the next. This much serves any that fsspec knows."""
 
 import errno
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import fsspec
 
 from siglip_jax.storage.blocks import BLOCK
-from siglip_jax.storage.outages import EmptyFile, Fault, patiently
+from siglip_jax.storage.outages import EmptyFile, Fault, with_retries
 
 
 class Version(NamedTuple):
@@ -24,10 +23,13 @@ class Store:
         """Without a cache of listings, in which another host's new files would never show."""
         self.client = kind(use_listings_cache=False)
 
-    def ask(self, url: str, request: str, *arguments: Any, **options: Any) -> Any:
-        """Calls a method of the client, for as long as an outage lasts."""
-        method = functools.partial(getattr(self.client, request), url, *arguments, **options)
-        return patiently(url, method, self.diagnose)
+    def ask(self, url: str, method: str, *arguments: Any, **options: Any) -> Any:
+        """Calls a method of the client on `url`."""
+        return self.retry(url, getattr(self.client, method), url, *arguments, **options)
+
+    def retry(self, url: str, request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Makes a request about `url`, for as long as an outage lasts."""
+        return with_retries(url, lambda: request(*arguments, **options), self.diagnose)
 
     def kind(self, url: str) -> str | None:
         """Whether it is a "file", a "directory" or absent. fsspec's `isdir` hides an outage."""

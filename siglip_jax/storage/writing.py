@@ -22,7 +22,7 @@ UPLOAD_SECONDS = 30
 # Readers know a folder by one of these, so it arrives after all the rest.
 KEY_FILES = ("config.json", "config.pbtxt", "export.json", "reference.json")
 # While files arrive in a folder one by one, this lists them, for the next attempt to replace.
-ARRIVALS = f"arrivals{UNFINISHED}"
+MANIFEST = f"arrivals{UNFINISHED}"
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -61,7 +61,7 @@ def new_folder(path: PathLike) -> Iterator[Path]:
     A folder that exists is filled, never replaced: it may be a mount point, or someone's working
     directory.
     """
-    check_empty(path, but_for=_arrivals(Path(path)))
+    check_empty(path, but_for=_unfinished_files(Path(path)))
     folder, beside = _through_links(path), None
     if not is_remote(folder):
         inside = folder / "output"
@@ -81,25 +81,26 @@ def _through_links(path: PathLike) -> Path:
     return Path(path if is_remote(path) else os.path.realpath(path))
 
 
-def _arrivals(folder: Path) -> list[str]:
-    return json.loads((folder / ARRIVALS).read_bytes()) if (folder / ARRIVALS).exists() else []
+def _unfinished_files(folder: Path) -> list[str]:
+    return json.loads((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).exists() else []
 
 
 def _move_in(filled: Path, folder: Path) -> None:
-    names, abandoned = sorted(os.listdir(filled), key=KEY_FILES.__contains__), _arrivals(folder)
+    names = sorted(os.listdir(filled), key=KEY_FILES.__contains__)
+    abandoned = _unfinished_files(folder)
     present = list(folder.iterdir()) if folder.exists() else []
     for path in sorted(present, key=lambda path: path.name not in KEY_FILES):
         if path.name in abandoned:
             path.rmtree() if path.is_dir() else path.unlink()
         else:
             require(path.name not in names, f"{path} has appeared meanwhile, and was left alone")
-    replace_file(folder / ARRIVALS, json.dumps(names).encode())
+    replace_file(folder / MANIFEST, json.dumps(names).encode())
     if is_remote(folder):
         _upload(filled, folder)
     else:
         for name in names:
             shutil.move(filled / name, folder / name)
-    (folder / ARRIVALS).unlink()
+    (folder / MANIFEST).unlink()
 
 
 @contextlib.contextmanager

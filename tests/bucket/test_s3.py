@@ -115,6 +115,7 @@ def test_a_run_trains_on_it_and_scores_and_embeds_it(tmp_path, s3, capsys):
     upload(shards := corpus.write_scene_shards(tmp_path / "shards", 3, 16), s3)
     run = str(tmp_path / "run")
     changes = {"steps": 2, "data.source": f"{s3}/{{0..1}}.tar", "data.eval_source": f"{s3}/2.tar"}
+    changes["loss.bias"] = -3  # which spares compiling its calibration
     assert main(["train", "quickstart", "--workdir", run, *small.flags(changes)]) == 0
     capsys.readouterr()
     printed = []
@@ -182,7 +183,7 @@ def test_an_endless_outage_is_no_mistake_and_no_damage(
     tmp_path, s3, s3_server, monkeypatch, capsys
 ):
     _, remote = uploaded(corpus.write_tars, PAIRS, tmp_path, s3)
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(outages, "RETRY_SECONDS", 0)
     s3_server.fail(99, "00001.tar? bytes", (503, "SlowDown"))
     assert "00001.tar has not answered" in failure(capsys, "data", remote, code=75)
 

@@ -88,7 +88,7 @@ def test_a_read_that_is_cut_off_goes_on_where_it_was(bucket, server):
 
 def test_an_endless_outage_is_no_mistake_of_the_users(bucket, server, monkeypatch, capsys):
     (bucket / "model.json").write_text("{}")
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(outages, "RETRY_SECONDS", 0)
     server.fault = lambda request: 503 if "bytes=" in request else None
     assert main(["eval", str(bucket), "scenes:test"]) == 75
     (line,) = [x for x in capsys.readouterr().err.splitlines() if not x.startswith("Reading ")]
@@ -197,7 +197,7 @@ class TestLease:
         assert (bucket / ".lease").read_text() == "of a newer trainer"
 
     def test_it_is_renewed_again_after_an_outage(self, bucket, server, monkeypatch):
-        monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(outages, "RETRY_SECONDS", 0)
         with lock.sole_writer(bucket):
             server.fault = lambda request: 503
             while len(server.failed) < 7:  # gcsfs gives up after six.

@@ -171,7 +171,7 @@ def test_the_bias_balances_a_batch_whose_repeated_captions_match(classes, monkey
         sample = dataclasses.replace(sample[np.arange(64) % classes], images=sample.images)
     pool = Pool(sample, sample)
     monkeypatch.setattr(balance, "common_batch_size", lambda pool: 64)
-    found = balance.balancing_biases(pool, pool.as_given, 7.0, np.random.default_rng(0))
+    found = balance.balancing_biases(pool, pool.observed, 7.0, np.random.default_rng(0))
     logits = 7 * np.float64(sample.images) @ sample.texts.T
     matches = 64 * 64 / classes if classes else 64
     root = optimize.brentq(lambda b: special.expit(logits + b).sum() - matches, -50, 50)

@@ -20,16 +20,16 @@ def common_batch_size(pool: Pool) -> int:
 def balancing_biases(
     pool: Pool, side: np.ndarray, scale: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """For random batches from the units that `side` marks, but not those of one caption alone.
+    """For random batches from the clusters that `side` marks, but not those of one caption alone.
 
-    No batch takes two pairs from a unit: they would meet, and match, more often in a small sample.
+    No batch takes two pairs from a cluster: they would match more often in a small sample.
     """
-    rows, size = np.flatnonzero(side[pool.unit]), common_batch_size(pool)
+    rows, size = np.flatnonzero(side[pool.cluster]), common_batch_size(pool)
 
     def batch() -> np.ndarray:
         shuffled = rng.permutation(rows)
-        _, first_of_unit = np.unique(pool.unit[shuffled], return_index=True)
-        return shuffled[np.sort(first_of_unit)[:size]]
+        _, first_of_cluster = np.unique(pool.cluster[shuffled], return_index=True)
+        return shuffled[np.sort(first_of_cluster)[:size]]
 
     batches = pool.pairs[np.stack([batch() for _ in range(BATCHES)])]
     _, ids = np.unique(batches.caption_ids, return_inverse=True)

@@ -37,12 +37,11 @@ def read_reference(folder: PathLike) -> Reference:
     header = read_json(folder / HEADER)
     with parsing(folder / HEADER):
         check_version(folder / HEADER, header, FORMAT_VERSION)
-        names = [str(header[key]) for key in ("model", "fingerprint", "source")]
+        names = {key: str(header[key]) for key in ("model", "fingerprint", "source")}
     with parsing(folder / ARRAYS):
         arrays = safetensors.numpy.load((folder / ARRAYS).read_bytes())
         sample = Sample(**arrays)
         one_length = {len(array) for array in arrays.values()} == {len(sample)}
         if not (one_length and len(sample) >= MIN_PAIRS and np.isfinite(sample.cosines()).all()):
             raise ValueError("these are not the embeddings of a sample")
-    model, fingerprint, source = names
-    return Reference(model, fingerprint, source, sample)
+    return Reference(**names, sample=sample)

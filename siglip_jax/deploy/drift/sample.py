@@ -66,7 +66,7 @@ def sample_source(
     Pictures that the run with this `division` has trained on are left out.
     """
     skipped, vectors = SkipLog(), []
-    offers: dict[int, list[tuple[str, str, str]]] = {}  # picture: (name, caption, what matches)
+    candidates: dict[int, list[tuple[str, str, str]]] = {}  # picture: (name, caption, what matches)
     has_seen, usable, trained_on = (division or Division()).has_seen, 0, 0
     for batch in batch_records(_choose(source, limit), model.spec.image, BATCH_SIZE, skipped):
         new = []
@@ -77,8 +77,8 @@ def sample_source(
                 trained_on += 1
                 continue
             usable += 1
-            new += [] if image_id in offers else [row]
-            offers.setdefault(image_id, []).extend(
+            new += [] if image_id in candidates else [row]
+            candidates.setdefault(image_id, []).extend(
                 (record.name, text, text if record.label is None else record.texts[0])
                 for text in record.texts
             )
@@ -86,16 +86,16 @@ def sample_source(
             vectors.append(model.embed_pixels(batch.pixels[new]))
         if advance:
             advance(len(batch.records))
-    if trained_on and len(offers) < MIN_PAIRS:
+    if trained_on and len(candidates) < MIN_PAIRS:
         raise trained_on_too_many(source.name)
-    if not offers:
+    if not candidates:
         raise skipped.nothing_usable(source.name)
     require(
-        len(offers) >= MIN_PAIRS,
-        f"{source.name} gives too few pairs to tell drift from chance: {len(offers)} with distinct "
-        f"pictures, and it takes {MIN_PAIRS}",
+        len(candidates) >= MIN_PAIRS,
+        f"{source.name} gives too few pairs to tell drift from chance: {len(candidates)} with "
+        f"distinct pictures, and it takes {MIN_PAIRS}",
     )
-    names, captions, keys = zip(*map(random.Random(0).choice, offers.values()), strict=True)
+    names, captions, keys = zip(*map(random.Random(0).choice, candidates.values()), strict=True)
     distinct = {caption: row for row, caption in enumerate(dict.fromkeys(captions))}
     sample = Sample(
         np.concatenate(vectors),
@@ -107,7 +107,7 @@ def sample_source(
         "the model gives NaN embeddings; its weights are damaged",
     )
     pairs = list(zip(names, captions, strict=True))
-    return SampledSource(source.name, sample, pairs, usable - len(offers), skipped, trained_on)
+    return SampledSource(source.name, sample, pairs, usable - len(candidates), skipped, trained_on)
 
 
 def trained_on_too_many(source: str) -> UserError:
@@ -121,5 +121,5 @@ def _choose(source: Source, limit: int) -> Iterator[Record]:
     if isinstance(source, IndexedSource):
         return source.sample(limit)
     # A stream's own `sample` is its head, which in sorted shards is one kind of pair.
-    lottery = random.Random(0)
-    return iter(heapq.nsmallest(limit, source.records(), key=lambda _: lottery.random()))
+    rng = random.Random(0)
+    return iter(heapq.nsmallest(limit, source.records(), key=lambda _: rng.random()))

@@ -1,7 +1,6 @@
 """Five measures of new pairs against a reference, each with the change that raises an alarm.
 
-A change must be both beyond chance, judged by dealing the pooled pairs out again, and large
-enough to matter.
+A change must be both beyond chance, by a permutation test, and large enough to matter.
 """
 
 import dataclasses
@@ -27,9 +26,9 @@ RANK_FLOOR = 0.02  # as if one caption in 25 were shuffled
 SHIFT_FLOOR = 0.1  # in the reference's spreads
 ROUNDING = 1e-4
 
-DEALS_BEYOND = 5  # there are enough deals for this many to pass the limit
-BIAS_DEALS = 24  # These are costly, so a t distribution stands in for their tail.
-RIVALS = 2048  # the most captions that a picture's own is ranked among
+TAIL = 5  # There are enough permutations for this many to pass the limit.
+BIAS_PERMUTATIONS = 24  # These are costly, so a t distribution stands in for their tail.
+MAX_NEGATIVES = 2048  # the most captions that a picture's own is ranked among
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +60,13 @@ def compare(
     """`level` bounds the chance of any alarm where both samples come from the same data."""
     pool, rng, each = Pool(reference, new), np.random.default_rng(0), level / len(SIGNALS)
     require(
-        pool.possible_deals > DEALS_BEYOND / each,
+        pool.possible_permutations > TAIL / each,
         f"too few pairs to tell drift from chance: their captions name {len(pool.sizes)} subjects",
     )
     scores, ranks = scale * pool.pairs.cosines() + bias, _match_ranks(pool.pairs, rng)
     towers = [_in_spreads(pool, vectors) for vectors in (pool.pairs.images, pool.pairs.texts)]
     score_gaps, rank_gaps, image_gaps, text_gaps = pool.mean_gaps(
-        [scores[:, None], ranks[:, None], *towers], math.ceil(DEALS_BEYOND / each), rng
+        [scores[:, None], ranks[:, None], *towers], math.ceil(TAIL / each), rng
     )
     signals = {
         "bias": _bias(pool, scale, each, rng),
@@ -81,14 +80,14 @@ def compare(
 
 
 def _bias(pool: Pool, scale: float, level: float, rng: np.random.Generator) -> Signal | None:
-    deals = [pool.as_given, *np.concatenate([*pool.deals(BIAS_DEALS, rng)])]
-    biases = [[balancing_biases(pool, side, scale, rng) for side in (~d, d)] for d in deals]
+    splits = [pool.observed, *np.concatenate([*pool.permutations(BIAS_PERMUTATIONS, rng)])]
+    biases = [[balancing_biases(pool, side, scale, rng) for side in (~s, s)] for s in splits]
     if not all(len(side) for sides in biases for side in sides):
         return None
-    change, *by_chance = (new.mean() - reference.mean() for reference, new in biases)
-    chance = stats.t(BIAS_DEALS, scale=max(ROUNDING, math.sqrt(np.square(by_chance).mean())))
-    limit = max(BIAS_FLOOR, float(chance.isf(level / 2)))
-    return Signal(float(change), limit, float(2 * chance.sf(abs(change))), biases[0])
+    change, *permuted = (new.mean() - reference.mean() for reference, new in biases)
+    null = stats.t(BIAS_PERMUTATIONS, scale=max(ROUNDING, math.sqrt(np.square(permuted).mean())))
+    limit = max(BIAS_FLOOR, float(null.isf(level / 2)))
+    return Signal(float(change), limit, float(2 * null.sf(abs(change))), biases[0])
 
 
 def _mean(pool: Pool, values: np.ndarray, gaps: np.ndarray, floor: float) -> Signal:
@@ -104,7 +103,7 @@ def _shift(gaps: np.ndarray) -> Signal:
 
 
 def _limit_and_p_value(gaps: np.ndarray, floor: float) -> tuple[float, float]:
-    limit = max(floor, np.sort(gaps[1:])[-DEALS_BEYOND], ROUNDING)
+    limit = max(floor, np.sort(gaps[1:])[-TAIL], ROUNDING)
     return float(limit), float(np.mean(gaps >= gaps[0]))
 
 
@@ -114,8 +113,8 @@ def _in_spreads(pool: Pool, vectors: np.ndarray) -> np.ndarray:
 
 
 def _match_ranks(pairs: Sample, rng: np.random.Generator) -> np.ndarray:
-    """For each picture, the share of other captions that beat its own: ½ for a shuffled one."""
-    rivals = pairs[rng.permutation(len(pairs))[:RIVALS]]
-    is_other = pairs.caption_ids[:, None] != rivals.caption_ids
-    beats = is_other & (pairs.images @ rivals.texts.T > pairs.cosines()[:, None])
+    """For each picture, the fraction of other captions that beat its own: ½ for a shuffled one."""
+    negatives = pairs[rng.permutation(len(pairs))[:MAX_NEGATIVES]]
+    is_other = pairs.caption_ids[:, None] != negatives.caption_ids
+    beats = is_other & (pairs.images @ negatives.texts.T > pairs.cosines()[:, None])
     return beats.sum(axis=1) / is_other.sum(axis=1).clip(1)

@@ -14,7 +14,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.processes.children import child_process
 
 HOST = "127.0.0.1"
-PATIENCE = 300  # seconds, to load the models
+START_SECONDS = 300  # to load the models
 
 
 class Server(NamedTuple):
@@ -32,7 +32,7 @@ def running_server(repository: os.PathLike[str] | str, *options: str) -> Iterato
     ports = _free_ports("http", "grpc", "metrics")
     command = [sys.executable, "-m", "siglip_jax.deploy.triton", os.fspath(repository), *options]
     command += [f"--{protocol}-port={port}" for protocol, port in ports.items()]
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + START_SECONDS
     with (
         tempfile.TemporaryFile("a+", errors="replace") as log,
         child_process(command, stdout=log, stderr=log) as process,

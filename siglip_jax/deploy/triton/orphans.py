@@ -1,6 +1,6 @@
 """Ending a worker, and the Triton stub that started it, once the server has been killed.
 
-A worker ends when its stub closes their line. But a stub that loses its server hangs in its own
+A worker ends when its stub closes their pipe. But a stub that loses its server hangs in its own
 shutdown, and would keep the worker's model in memory for ever.
 """
 

@@ -1,4 +1,4 @@
-"""The messages between Triton and a siglip_jax worker, and Triton's end of the line.
+"""The messages between Triton and a siglip_jax worker, and Triton's end of their pipe.
 
 Every repository has a copy of this file, so it imports nothing from siglip_jax, and workers must go
 on understanding each FORMAT_VERSION. A message is a JSON header, then the blobs that it announces.
@@ -35,7 +35,7 @@ class Worker:
 
     def __init__(self, folder: Path, args: dict[str, str], python: str | None = None):
         self._python = python or os.environ.get("SIGLIP_PYTHON", "python3")
-        self._greeting = {"format_version": FORMAT_VERSION, "folder": str(folder), "args": args}
+        self._handshake = {"format_version": FORMAT_VERSION, "folder": str(folder), "args": args}
         self._start()
 
     def ask(self, requests: list[Request]) -> tuple[list[Answer], dict[str, int]]:
@@ -44,24 +44,24 @@ class Worker:
             self.close()
             self._start()
         try:
-            send_requests(self._line, requests)
-            return receive_answers(self._line)
+            send_requests(self._pipe, requests)
+            return receive_answers(self._pipe)
         except (EOFError, OSError):
             raise RuntimeError(f"the worker stopped with status {self.close()}; retry") from None
 
     def close(self) -> int:
-        self._line.close()  # at which the worker ends, as it does if Triton is killed
+        self._pipe.close()  # at which the worker ends, as it does if Triton is killed
         return self._process.wait()
 
     def _start(self) -> None:
-        self._line, theirs = Pipe()
+        self._pipe, theirs = Pipe()
         # -P: never import from the current folder.
         command = [self._python, "-P", "-m", WORKER, str(theirs.fileno())]
         try:
             with theirs:  # in a session of its own it misses Ctrl-C, and finishes its requests
                 self._process = Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
-            send(self._line, self._greeting)
-            reply = receive(self._line)
+            send(self._pipe, self._handshake)
+            reply = receive(self._pipe)
         except (EOFError, OSError):
             advice = "set SIGLIP_PYTHON to a Python that has siglip_jax"
             raise RuntimeError(f"{self._python} could not start the worker; {advice}") from None
@@ -71,42 +71,42 @@ class Worker:
         self.counters: dict[str, str] = reply["counters"]
 
 
-def send(line: Connection, header: Any, *blobs: bytes) -> None:
+def send(pipe: Connection, header: Any, *blobs: bytes) -> None:
     for blob in (json.dumps(header).encode(), *blobs):
-        line.send_bytes(blob)
+        pipe.send_bytes(blob)
 
 
-def receive(line: Connection) -> Any:
-    return json.loads(line.recv_bytes())
+def receive(pipe: Connection) -> Any:
+    return json.loads(pipe.recv_bytes())
 
 
-def send_requests(line: Connection, requests: list[Request]) -> None:
+def send_requests(pipe: Connection, requests: list[Request]) -> None:
     headers = [request._asdict() | {"inputs": _shapes(request.inputs)} for request in requests]
     tensors = [tensor for request in requests for tensor in request.inputs.values()]
-    send(line, headers, *(item for tensor in tensors for item in tensor.flat))
+    send(pipe, headers, *(item for tensor in tensors for item in tensor.flat))
 
 
-def receive_requests(line: Connection) -> list[Request]:
+def receive_requests(pipe: Connection) -> list[Request]:
     def tensor(shape: list[int]) -> np.ndarray:
-        return np.array([line.recv_bytes() for _ in range(math.prod(shape))], object).reshape(shape)
+        return np.array([pipe.recv_bytes() for _ in range(math.prod(shape))], object).reshape(shape)
 
     return [
         Request(**header | {"inputs": {name: tensor(s) for name, s in header["inputs"].items()}})
-        for header in receive(line)
+        for header in receive(pipe)
     ]
 
 
-def send_answers(line: Connection, answers: list[Answer], counts: dict[str, int]) -> None:
+def send_answers(pipe: Connection, answers: list[Answer], counts: dict[str, int]) -> None:
     headers = [answer if isinstance(answer, str) else _shapes(answer) for answer in answers]
     tensors = [t for answer in answers if not isinstance(answer, str) for t in answer.values()]
-    send(line, {"answers": headers, "counts": counts}, *(t.tobytes() for t in tensors))
+    send(pipe, {"answers": headers, "counts": counts}, *(t.tobytes() for t in tensors))
 
 
-def receive_answers(line: Connection) -> tuple[list[Answer], dict[str, int]]:
+def receive_answers(pipe: Connection) -> tuple[list[Answer], dict[str, int]]:
     def tensor(shape: list[int]) -> np.ndarray:
-        return np.frombuffer(line.recv_bytes(), np.float32).reshape(shape)
+        return np.frombuffer(pipe.recv_bytes(), np.float32).reshape(shape)
 
-    message = receive(line)
+    message = receive(pipe)
     return [
         header if isinstance(header, str) else {name: tensor(s) for name, s in header.items()}
         for header in message["answers"]

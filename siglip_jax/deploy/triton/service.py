@@ -1,7 +1,7 @@
 """Answering a batch of requests, with one call of each tower."""
 
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -36,21 +36,26 @@ class Service:
 
     def answer(self, requests: list[Request]) -> tuple[list[Answer], dict[str, int]]:
         """An answer to each request, and how much each of COUNTERS has risen."""
-        outcomes = list(map(_outcome, [self._requests.submit(self._decode, r) for r in requests]))
+        outcomes = list(self._requests.map(self._decode_or_refuse, requests))
         good = [outcome for outcome in outcomes if isinstance(outcome, Decoded)]
         images = self._model.embed_pixels(np.array([p for each in good for p in each.pixels]))
         texts, computed = self._cache.embed([text for each in good for text in each.texts])
-        shares = zip(
-            _split(images, (len(each.pixels) for each in good)),
-            _split(texts, (len(each.texts) for each in good)),
-            strict=True,
-        )
+        image_parts = _split(images, [len(each.pixels) for each in good])
+        text_parts = _split(texts, [len(each.texts) for each in good])
         answers = [
-            outcome if isinstance(outcome, str) else self._outputs(request, *next(shares))
+            outcome
+            if isinstance(outcome, str)
+            else self._outputs(request, next(image_parts), next(text_parts))
             for request, outcome in zip(requests, outcomes, strict=True)
         ]
         counts = (len(images), computed, len(texts) - computed)
         return answers, dict(zip(COUNTERS, counts, strict=True))
+
+    def _decode_or_refuse(self, request: Request) -> Decoded | str:
+        try:
+            return self._decode(request)
+        except UserError as error:
+            return str(error)
 
     def _decode(self, request: Request) -> Decoded:
         if request.parameters is None:
@@ -101,12 +106,5 @@ def _string(index: int, text: bytes) -> str:
         raise UserError(f"texts[{index}]: not UTF-8") from None
 
 
-def _outcome(decoding: Future[Decoded]) -> Decoded | str:
-    try:
-        return decoding.result()
-    except UserError as error:
-        return str(error)
-
-
-def _split(rows: np.ndarray, sizes: Iterable[int]) -> list[np.ndarray]:
-    return np.split(rows, np.cumsum(list(sizes), dtype=int))[:-1]
+def _split(rows: np.ndarray, sizes: list[int]) -> Iterator[np.ndarray]:
+    return iter(np.split(rows, np.cumsum(sizes, dtype=int)))

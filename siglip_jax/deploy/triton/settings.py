@@ -13,7 +13,7 @@ class Settings:
     max_image_bytes: int = 2**25  # of each
     max_text_bytes: int = 2**12
     cached_texts: int = 10_000  # in each instance
-    threads: int = 0  # of each instance; 0 shares the cores out among them
+    threads: int = 0  # of each instance; 0 divides the cores among them
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:

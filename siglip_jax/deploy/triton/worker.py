@@ -22,22 +22,22 @@ from siglip_jax.storage import Path
 from siglip_jax.workers.cores import core_count
 
 
-def serve(line: Connection) -> None:
-    with line, contextlib.suppress(EOFError, ConnectionError):  # Triton has gone
+def serve(pipe: Connection) -> None:
+    with pipe, contextlib.suppress(EOFError, ConnectionError):  # Triton has gone
         try:
-            service = _start(relay.receive(line))
+            service = _start(relay.receive(pipe))
         except UserError as error:
-            relay.send(line, {"error": str(error)})
+            relay.send(pipe, {"error": str(error)})
             return
-        relay.send(line, {"counters": COUNTERS})
+        relay.send(pipe, {"counters": COUNTERS})
         while True:
-            relay.send_answers(line, *service.answer(relay.receive_requests(line)))
+            relay.send_answers(pipe, *service.answer(relay.receive_requests(pipe)))
 
 
-def _start(greeting: dict[str, Any]) -> Service:
-    folder = Path(greeting["folder"])
-    check_version(folder, greeting, relay.FORMAT_VERSION)
-    args, export = greeting["args"], folder / "export"
+def _start(handshake: dict[str, Any]) -> Service:
+    folder = Path(handshake["folder"])
+    check_version(folder, handshake, relay.FORMAT_VERSION)
+    args, export = handshake["args"], folder / "export"
     config = json.loads(args["model_config"])
     settings = Settings.of(config)
     threads = settings.threads or threads_each(config, core_count())
