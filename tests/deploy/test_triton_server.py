@@ -25,12 +25,12 @@ from siglip_jax.deploy.triton.background import running_server
 from siglip_jax.deploy.triton.installation import prepare_server
 from siglip_jax.errors import UserError
 from tests.deploy.triton_samples import picture
+from tests.docs.pages import ROOT, python_in, run_as_script
 from tests.evaluation.fixtures import saved_model, siglip
 from tests.processes import assert_ended
 
 pytestmark = pytest.mark.xdist_group("triton")
 
-ROOT = Path(__file__).parents[2]
 VENV = ROOT / ".venv-triton"
 OUTPUTS = ("image_embeddings", "text_embeddings", "logits", "probabilities")
 
@@ -198,15 +198,15 @@ def test_parameters_arrive(server, client):
 
 def test_the_examples_in_the_docs(server, folder, tmp_path, monkeypatch):
     model = siglip_jax.load(folder / "model")  # the source, in JAX
-    page = (ROOT / "docs/triton.md").read_text()
+    page = ROOT / "docs/triton.md"
     monkeypatch.chdir(tmp_path)
     Path("cat.jpg").write_bytes(picture(5))
-    example = re.search(r"```python\n(.*?)```", page, re.S)[1]
-    exec(example.replace("127.0.0.1:8001", server.grpc), names := {})
+    code = python_in(page).replace("127.0.0.1:8001", server.grpc)
+    names = run_as_script(code, tmp_path / "client.py")
     expected = expit(model.logits(["cat.jpg"], ["a photo of a cat", "a photo of a dog"]))
     np.testing.assert_allclose(names["probabilities"], expected, atol=1e-5)
 
-    path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*?)'", page, re.S).groups()
+    path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*?)'", page.read_text(), re.S).groups()
     status, reply = fetch(server.http, path, body)
     assert status == 200
     (output,) = json.loads(reply)["outputs"]
