@@ -11,6 +11,14 @@ import pytest
 from siglip_jax.cli.main import main
 from siglip_jax.errors import Outage, UserError
 
+# The Hub's client would sleep for 23 seconds between its attempts.
+WITHOUT_PAUSES = """
+import sys, time
+from siglip_jax.cli.main import main
+time.sleep = lambda seconds: None
+sys.exit(main())
+"""
+
 
 @pytest.mark.parametrize(
     ("error", "code", "lines"),
@@ -44,7 +52,7 @@ def test_a_hub_that_hangs_up_is_tried_again(tmp_path):
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         address = "http://{}:{}".format(*hub.server_address)
         variables = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
-        command = [sys.executable, "-m", "siglip_jax", "eval", "some/model", "scenes"]
+        command = [sys.executable, "-c", WITHOUT_PAUSES, "eval", "some/model", "scenes"]
         result = subprocess.run(command, env=variables, capture_output=True, text=True)
         hub.shutdown()
     assert result.returncode == 75

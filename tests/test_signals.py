@@ -76,7 +76,7 @@ def test_ctrl_c_ends_a_shell_loop_without_a_traceback():
 @pytest.mark.parametrize("under_nohup", [False, True])
 def test_a_closed_terminal_asks_for_a_stop_unless_that_is_ignored(under_nohup):
     body = f"""
-    if {under_nohup}: signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN if {under_nohup} else signal.SIG_DFL)
     reader, writer = os.pipe()
     os.dup2(writer, 2), os.close(reader)
     with postponing(STOP_SIGNALS, lambda _: None) as received:

@@ -26,6 +26,7 @@ SETTINGS = {
     "steps": 24,
     "checkpoint_every": 8,
     "compute.fsdp": 2,
+    "loss.bias": -3,  # Calibrating it would be one more program for each process to compile.
 }
 OUTAGE_SECONDS = 120
 
@@ -57,39 +58,28 @@ def stormy(job, running_server):
 
 
 @pytest.fixture(scope="module")
-def unbroken(job, stormy):
-    assert job("unbroken")[0] == [0, 0]
-    return Path(ROOT, "unbroken")
-
-
-def assert_same_run(name, unbroken):
-    folder = Path(ROOT, name)
-    small.assert_same_weights(read_run(folder)[1], read_run(unbroken)[1])
-    assert small.rows(folder) == small.rows(unbroken)
-    assert small.scores(folder) == small.scores(unbroken)
-    assert [path.name for _, path in all_checkpoints(folder)] == ["16", "24"]
-
-
-def test_killed_hosts_resume_on_new_machines(job, unbroken):
-    codes, _ = job("killed", fault=("kill", 17), faulty=0)
+def resumed(job, stormy):
+    """A run whose first host was killed, and which new machines have finished."""
+    folder = Path(ROOT, "killed")
+    codes, _ = job(folder.name, fault=("kill", 17), faulty=0)
     assert codes[0] == -signal.SIGKILL
     assert codes[1] not in (0, 1)  # A launcher must try again.
-    assert Path(ROOT, "killed/.lease").exists()  # which host 0 must wait out, and host 1 with it
-    assert (step := latest_step(f"{ROOT}/killed")) in (8, 16)
+    assert (folder / ".lease").exists()  # which host 0 must wait out, and host 1 with it
+    assert (step := latest_step(folder)) in (8, 16)
 
-    codes, outputs = job("killed")
+    codes, outputs = job(folder.name)
     assert codes == [0, 0]
     assert f"Resuming from step {step}" in outputs[0]
-    assert_same_run("killed", unbroken)
+    return folder
 
 
-def test_eval_and_export_open_the_run_from_the_bucket(unbroken, bucket, capsys):
-    assert main(["eval", str(unbroken), SETTINGS["data.eval_source"], "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == small.scores(unbroken)
-    expected = siglip_jax.load(unbroken).embed_texts(["a red circle"])
+def test_eval_and_export_open_the_run_from_the_bucket(resumed, bucket, capsys):
+    assert main(["eval", str(resumed), SETTINGS["data.eval_source"], "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == small.scores(resumed)
+    expected = siglip_jax.load(resumed).embed_texts(["a red circle"])
     for format in ("hf", "onnx"):
         out = str(bucket / format)
-        assert main(["export", str(unbroken), "--format", format, "--out", out]) == 0
+        assert main(["export", str(resumed), "--format", format, "--out", out]) == 0
         exported = siglip_jax.load(out)
         np.testing.assert_allclose(exported.embed_texts(["a red circle"]), expected, atol=1e-5)
 
@@ -112,7 +102,8 @@ def test_a_new_machine_finds_the_compiled_step_and_passes_a_damaged_checkpoint(j
     small.assert_same_weights(read_run(folder)[1], weights)
 
 
-def test_an_outage_during_reads_and_a_save_costs_only_time(stormy, unbroken):
+def test_an_outage_and_a_kill_cost_only_time(stormy, resumed):
+    """Each run is the other's reference: one was never stopped, and one never saw an outage."""
     front, result = stormy
     codes, outputs = result.result()
     assert codes == [0, 0]
@@ -120,4 +111,10 @@ def test_an_outage_during_reads_and_a_save_costs_only_time(stormy, unbroken):
         assert any(struck in request for request in front.failed)
     assert "does not answer" in outputs[0]
     assert "Traceback" not in "".join(outputs)
-    assert_same_run("stormy", unbroken)
+
+    unstopped = Path(ROOT, "stormy")
+    small.assert_same_weights(read_run(resumed)[1], read_run(unstopped)[1])
+    assert small.rows(resumed) == small.rows(unstopped)
+    assert small.scores(resumed) == small.scores(unstopped)
+    for folder in (resumed, unstopped):
+        assert [path.name for _, path in all_checkpoints(folder)] == ["16", "24"]
