@@ -41,7 +41,7 @@ class _Axis(NamedTuple):
     span: tuple[float, float]  # of the values
     edges: tuple[int, int]  # where its ends are drawn
 
-    def place(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
+    def place(self, values: np.ndarray) -> np.ndarray:
         return np.interp(values, self.span, self.edges)
 
     def ticks(self, at_least: float = 0) -> list[tuple[float, float]]:
@@ -84,7 +84,7 @@ def chart(
         [series(number, name) for number, name in enumerate(logged) if logged[name].size],
         x_ticks=across.ticks(at_least=1),
         y_ticks=[(y, 10**power) for y, power in up.ticks(1)] if logarithmic else up.ticks(),
-        marks=across.place(marks).round(1).tolist(),
+        marks=across.place(np.array(marks)).round(1).tolist(),
     )
 
 
