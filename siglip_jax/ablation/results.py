@@ -10,6 +10,7 @@ from siglip_jax.checkpoints.files import read_json
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import caution, flattened
 from siglip_jax.storage import Path
+from siglip_jax.train.folder import resuming
 from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.hooks.hook import Row
 
@@ -35,9 +36,9 @@ def is_finished(trial: Trial, workdir: Path) -> bool:
     if not folder.report.exists():
         return False
     try:
-        config = folder.as_begun(trial.config)
-        found = folder.assess(config, trial.data.inputs(config))
-        return folder.is_finished(found.config, found.step) and not found.outdated
+        config = resuming.as_begun(folder, trial.config)
+        found = resuming.assess(folder, config, trial.data.inputs(config))
+        return resuming.is_finished(folder, found.config, found.step) and not found.outdated
     except (UserError, OSError):
         return False  # Launching it will say why.
 

@@ -9,6 +9,7 @@ import jax
 from siglip_jax.checkpoints.files import read_json
 from siglip_jax.checkpoints.saving import Checkpoints
 from siglip_jax.evaluation.scores import Scores
+from siglip_jax.sharding import failing_together
 from siglip_jax.storage import PathLike
 from siglip_jax.train.cluster import join_cluster, on_lead_host
 from siglip_jax.train.config.arguments import Arguments
@@ -17,7 +18,7 @@ from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.report import write_results
 from siglip_jax.train.hooks.bias_watch import BiasWatch
 from siglip_jax.train.hooks.checkpoints import Checkpointer
-from siglip_jax.train.hooks.evaluation import Evaluator
+from siglip_jax.train.hooks.evaluation import Evaluator, Scorer
 from siglip_jax.train.hooks.function import FunctionHook
 from siglip_jax.train.hooks.hook import Hook
 from siglip_jax.train.hooks.metrics_file import MetricsFile
@@ -25,7 +26,7 @@ from siglip_jax.train.hooks.profiling import Profiler
 from siglip_jax.train.hooks.progress import ProgressBar
 from siglip_jax.train.hooks.recorder import Recorder
 from siglip_jax.train.launch import Launch
-from siglip_jax.train.loop import Run, run_steps, started
+from siglip_jax.train.loop import Run, run_steps, start_hooks
 from siglip_jax.workers.pool import WorkersLost, worker_pool
 
 logger = logging.getLogger(__name__)
@@ -70,63 +71,70 @@ def fit(
             `image_size` and a `tokenizer`.
     """
     settings |= {"steps": steps, "batch_size": batch_size, "objective": objective}
-    arguments = Arguments(model, data, optimizer, hooks, accept_changes, settings)
+    arguments = Arguments(model, data, optimizer, hooks, settings)
     folder, config = RunFolder(workdir), arguments.config
     join_cluster(config.cluster)
     with contextlib.ExitStack() as stack:
         stack.enter_context(worker_pool(config.data.workers))  # for evaluation too
-        launch = Launch(arguments, folder, stack)
+        launch = Launch(arguments, folder, accept_changes, stack)
         if launch.is_finished:
             logger.info("The run in %s has finished already", folder.path)
             if not arguments.start.trains_in_place:
                 return _outcome(folder, launch.step)
         checkpoints = stack.enter_context(Checkpoints(folder.path, config.keep_checkpoints))
         run, positions = launch.first_state(checkpoints)
-        has_scores = launch.is_finished or _train(
-            launch, run, positions, checkpoints, arguments.hooks
-        )
+        if not launch.is_finished:
+            _train(launch, run, positions, checkpoints, arguments.hooks, stack)
+            if run.step < run.plan.steps and not run.stopped_early:  # A signal came.
+                launch.hand_back(run)
+                return Outcome(run.step)
+            _report(run, launch.scorer)
         launch.hand_back(run)
-        return _outcome(folder, run.step) if has_scores else Outcome(run.step)
+        return _outcome(folder, run.step)
 
 
 def _train(
-    launch: Launch, run: Run, positions: Any, checkpoints: Checkpoints, own_hooks: list[Any]
-) -> bool:
-    """Makes the steps that are left, and then the report. False if a signal came between."""
-    plan, scorer = run.plan, launch.scorer
-    with contextlib.ExitStack() as stack:
-        if run.step < plan.steps:
-            with (
-                run.folder.awaiting_mended_data(BadData),
-                Feed(plan, scorer.spec, scorer.splits.train, positions) as feed,
-            ):
-                feed.open(run.step)
-                launch.begin(run, feed)
-                recorder, saver = Recorder(feed), Checkpointer(checkpoints, feed, launch.check_lock)
-                hooks = [
-                    *(recorder, Evaluator(scorer, recorder), BiasWatch()),
-                    *(h if isinstance(h, Hook) else FunctionHook(h, recorder) for h in own_hooks),
-                    *(MetricsFile(), ProgressBar(), Profiler(), saver),
-                ]
-                stack.enter_context(started(run, hooks))
-                try:
-                    run_steps(run, feed)
-                except (BadData, WorkersLost):
-                    if run.batch and jax.process_count() == 1:  # Others would be in the next step.
-                        run.ending = True
-                        saver.save(run)
-                    raise
-        else:  # Only the evaluation is left.
-            launch.begin(run, None)
-            stack.enter_context(started(run, [h for h in own_hooks if isinstance(h, Hook)]))
-        if run.step < plan.steps and not run.stopped_early:
-            return False
-        logger.info("Evaluating")
-        evaluation = scorer.evaluate(run, samples=True)
-        on_lead_host(write_results, run.folder, evaluation)
+    launch: Launch,
+    run: Run,
+    positions: Any,
+    checkpoints: Checkpoints,
+    given_hooks: list[Any],
+    stack: contextlib.ExitStack,
+) -> None:
+    """Makes the steps that are left. `stack` is to close the hooks."""
+    if run.step == run.plan.steps:
+        launch.begin(run, None)
+        start_hooks(run, [hook for hook in given_hooks if isinstance(hook, Hook)], stack)
+        return
+    with (
+        run.folder.awaiting_mended_data(BadData),
+        Feed(run.plan, launch.scorer.spec, launch.scorer.splits.train, positions) as feed,
+    ):
+        feed.open(run.step)
+        launch.begin(run, feed)
+        recorder, saver = Recorder(feed), Checkpointer(checkpoints, feed, launch.check_lock)
+        hooks = [
+            *(recorder, Evaluator(launch.scorer, recorder), BiasWatch()),
+            *(h if isinstance(h, Hook) else FunctionHook(h, recorder) for h in given_hooks),
+            *(MetricsFile(), ProgressBar(), Profiler(), saver),
+        ]
+        start_hooks(run, hooks, stack)
+        try:
+            run_steps(run, feed)
+        except (BadData, WorkersLost):
+            if run.batch and jax.process_count() == 1:  # Other hosts would be in the next step.
+                run.ending = True
+                saver.save(run)
+            raise
+
+
+def _report(run: Run, scorer: Scorer) -> None:
+    logger.info("Evaluating")
+    evaluation = scorer.evaluate(run, samples=True)
+    on_lead_host(write_results, run.folder, evaluation)
+    with failing_together():
         for hook in run.hooks:
             hook.finish(run, evaluation.scores)
-        return True
 
 
 def _outcome(folder: RunFolder, step: int) -> Outcome:

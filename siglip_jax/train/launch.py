@@ -25,6 +25,7 @@ from siglip_jax.train.config_file import to_yaml
 from siglip_jax.train.feed.feed import Feed
 from siglip_jax.train.feed.image_cache import current_cache, may_cache
 from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refuse_replaced
 from siglip_jax.train.hooks.checkpoints import restore
 from siglip_jax.train.hooks.evaluation import Scorer
 from siglip_jax.train.loop import Run
@@ -37,20 +38,26 @@ logger = logging.getLogger(__name__)
 class Launch:
     """Every host must make the same calls. Nothing is written before `first_state`."""
 
-    def __init__(self, arguments: Arguments, folder: RunFolder, stack: contextlib.ExitStack):
+    def __init__(
+        self,
+        arguments: Arguments,
+        folder: RunFolder,
+        accept_changes: bool,
+        stack: contextlib.ExitStack,
+    ):
         """`stack` is to hold the folder's lock."""
         self.folder, self._start = folder, arguments.start
         self.check_lock: Callable[[], None] | None = None
         digest = self._start.digest()
         with failing_together():
-            config, self._inputs = arguments.open_inputs(folder.as_begun(arguments.config))
+            config, self._inputs = arguments.open_inputs(as_begun(folder, arguments.config))
             if is_lead_host():
                 self.check_lock = stack.enter_context(sole_writer(folder.path))
         with failing_together():  # Only now has any earlier trainer finished writing.
             self._is_own_result = digest in folder.results()
             if digest and not self._is_own_result:
                 self._inputs.models["model"] = digest
-            self._found = found = folder.assess(config, self._inputs, arguments.accept_changes)
+            self._found = found = assess(folder, config, self._inputs, accept_changes)
             self.step, source = found.step, found.splits.train
             resuming = folder.path if self.step else None
             network, spec, self._given = self._start.open(found.config, source, resuming)
@@ -63,13 +70,13 @@ class Launch:
             )
             self.scorer = Scorer(spec, found.splits)
             if arguments.optimizer:
-                self._check_optimizer(arguments.accept_changes)
+                self._check_optimizer(accept_changes)
         self._check_hosts_agree(digest)
         if self.step:
             on_lead_host(set_aside_damaged, folder.path)
             self.step = gather_json(latest_step(folder.path))[0]
-        is_finished = folder.is_finished(found.config, self.step) and not found.outdated
-        self.is_finished: bool = gather_json(is_finished)[0]
+        finished = is_finished(folder, found.config, self.step) and not found.outdated
+        self.is_finished: bool = gather_json(finished)[0]
 
     def first_state(self, checkpoints: Checkpoints) -> tuple[Run, list[Any] | None]:
         """Also where each host stood in the data."""
@@ -114,7 +121,7 @@ class Launch:
         trained = plan.trained(abstract_state(plan).weights)
         self._inputs.models[key] = program_digest(plan.optimizer, trained)
         if not accept_changes:
-            self.folder.refuse_replaced(plan.config, self._inputs)
+            refuse_replaced(self.folder, plan.config, self._inputs)
 
     def _check_hosts_agree(self, digest: str | None) -> None:
         found = self._found

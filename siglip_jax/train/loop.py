@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -59,13 +59,10 @@ def run_steps(run: Run, feed: Feed) -> None:
                     run.ending = run.stopped_early = True
 
 
-@contextlib.contextmanager
-def started(run: Run, hooks: Sequence[Hook]) -> Iterator[None]:
-    """Gives `run` those of `hooks` that belong on this host, and closes them afterwards."""
+def start_hooks(run: Run, hooks: Sequence[Hook], stack: contextlib.ExitStack) -> None:
+    """Gives `run` those of `hooks` that belong on this host. `stack` closes them."""
     run.hooks = [hook for hook in hooks if is_lead_host() or not hook.lead_host_only]
-    with contextlib.ExitStack() as stack:
-        with failing_together():
-            for hook in run.hooks:
-                hook.start(run)
-                stack.callback(hook.close)
-        yield
+    with failing_together():
+        for hook in run.hooks:
+            hook.start(run)
+            stack.callback(hook.close)

@@ -15,6 +15,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.evaluate import evaluate
 from siglip_jax.train.config_file import load_config, to_yaml
 from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.folder.resuming import as_begun
 from siglip_jax.train.trainer import train
 from tests.train import small
 
@@ -62,7 +63,7 @@ def test_a_version_2_run_keeps_the_holdout_that_finetune_gave_it(tmp_path):
     )
     wanted = dataclasses.replace(load_config("finetune", {"init": "any"}).data, source="scenes")
     config = dataclasses.replace(load_config(copy / "config.yaml"), data=wanted)
-    assert RunFolder(copy).as_begun(config) == load_config(copy / "config.yaml") != config
+    assert as_begun(RunFolder(copy), config) == load_config(copy / "config.yaml") != config
 
 
 def test_version_1_checkpoints_from_a_folder_with_brackets_open(tmp_path):

@@ -100,7 +100,7 @@ def test_options_override_a_config_whose_names_stay_as_typed(model, tmp_path):
         ("source: [", "mine.yaml"),
         ("- a", "mine.yaml"),
         ("images: many", "images"),
-        ("class_names: cat", "class_names"),
+        ("class_names: {a: b}", "class_names"),
         ("templates: [a cat]", "needs {}"),
     ],
 )

@@ -19,49 +19,30 @@ from siglip_jax.train.config.values import as_list
 from siglip_jax.train.config_file import flatten, from_settings
 from siglip_jax.train.folder.inputs import Inputs
 from siglip_jax.train.hooks.hook import Hook
-from siglip_jax.train.networks.start import Start, starting_point
+from siglip_jax.train.networks.start import starting_point
 from siglip_jax.train.objectives.objective import Objective
 
 
 class Arguments:
     """Reading them touches no device, since the hosts may not have joined yet."""
 
-    def __init__(
-        self,
-        model: Any,
-        data: Any,
-        optimizer: Any,
-        hooks: Any,
-        accept_changes: bool,
-        keys: dict[str, Any],
-    ):
-        self.accept_changes = accept_changes
+    def __init__(self, model: Any, data: Any, optimizer: Any, hooks: Any, keys: dict[str, Any]):
         keys = {key: value for key, value in keys.items() if value is not None}
         require(not keys.get("from_python"), "this config records a call of `fit`; make that call")
-        self.start: Start = starting_point(
-            model, keys.pop("image_size", None), keys.pop("tokenizer", None)
-        )
-        self._datasets, data = _data_section(data)
-        self._hooks, self._chose_batch_size = as_list(hooks), "batch_size" in keys
-        terms = as_list(keys.get("objective"))
-        self.optimizer = adapted(optimizer) if hasattr(optimizer, "init") else None
-        is_section = optimizer is None or isinstance(optimizer, str) or _is_section(optimizer)
-        require(self.optimizer or is_section, f"{optimizer!r:.100} is no optax optimiser")
-        keys |= {
-            "data": data,
-            "optimizer": {"kind": optimizer} if isinstance(optimizer, str) else optimizer,
-            "objective": list(map(described_term, terms)),
-            "hooks": [entry for entry in self._hooks if _is_named(entry)],
-        }
-        if self.optimizer:
-            del keys["optimizer"]
+        preprocessing = keys.pop("image_size", None), keys.pop("tokenizer", None)
+        self.start = starting_point(model, *preprocessing)
+        self._datasets, keys["data"] = _data_section(data)
+        self.optimizer, keys["optimizer"] = _optimizer_section(optimizer)
+        self.hooks = list(map(_hook, as_list(hooks)))
+        self._chose_batch_size, terms = "batch_size" in keys, as_list(keys.get("objective"))
+        keys["objective"] = list(map(described_term, terms))
+        keys["hooks"] = list(filter(_is_named, as_list(hooks)))
         settings = self.start.settings(flatten({k: _as_dict(v) for k, v in keys.items()}))
         if self.optimizer:
             settings = {k: v for k, v in settings.items() if not k.startswith("optimizer.")}
             settings["from_python"] = settings.get("from_python", {}) | {"optimizer": "optax"}
         self.config = from_settings(settings)
         self.objective = Objective(self.config.loss.terms(terms))
-        self.hooks = list(map(_hook, self._hooks))
 
     def open_inputs(self, config: TrainConfig) -> tuple[TrainConfig, Inputs]:
         """Also `config`, with a batch size that suits the data if none was chosen."""
@@ -93,17 +74,19 @@ def _data_section(data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return datasets, section | {key: f"<{type(d).__name__}>" for key, d in datasets.items()}
 
 
-def _is_section(value: Any) -> bool:
-    return isinstance(value, Mapping) or dataclasses.is_dataclass(value)
+def _optimizer_section(optimizer: Any) -> tuple[Any, dict[str, Any]]:
+    """An optax optimiser, or else the `optimizer:` section."""
+    if hasattr(optimizer, "init"):
+        return adapted(optimizer), {}
+    section = {"kind": optimizer} if isinstance(optimizer, str) else _as_dict(optimizer or {})
+    require(isinstance(section, dict), f"{optimizer!r:.100} is no optax optimiser")
+    return None, section
 
 
-def _as_dict(value: Any) -> Any:
+def _as_dict(section: Any) -> Any:
     """Unlike `dataclasses.asdict`, it copies no dataset."""
-    if dataclasses.is_dataclass(value):
-        return {
-            k: _as_dict(v) if dataclasses.is_dataclass(v) else v for k, v in vars(value).items()
-        }
-    return dict(value) if isinstance(value, Mapping) else value
+    fields = vars(section) if dataclasses.is_dataclass(section) else section
+    return dict(fields) if isinstance(fields, Mapping) else section
 
 
 def _is_named(entry: Any) -> bool:

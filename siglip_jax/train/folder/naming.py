@@ -1,6 +1,5 @@
 """Choosing a run folder, where the user has named none."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
@@ -15,14 +14,13 @@ def default_workdir(config: TrainConfig, name: str) -> str:
     """Of runs/NAME, runs/NAME-2 and so on: the first that holds this very config, or nothing."""
     numbered = (f"{name}-{number}" for number in itertools.count(2))
     paths = (os.path.join("runs", folder) for folder in itertools.chain([name], numbered))
-    return next(path for path in paths if not os.path.lexists(path) or _holds(path, config))
+    return next(p for p in paths if not os.path.lexists(p) or _holds(RunFolder(p), config))
 
 
-def _holds(path: str, config: TrainConfig) -> bool:
-    folder = RunFolder(path)
-    with contextlib.suppress(UserError, OSError):
+def _holds(folder: RunFolder, config: TrainConfig) -> bool:
+    try:
         stored = load_config(folder.config)
-        stored = dataclasses.replace(stored, steps=None) if stored.epochs else stored
-        wanted = folder.as_begun(config)
-        return stored == (dataclasses.replace(wanted, epochs=None) if wanted.steps else wanted)
-    return False
+    except UserError:
+        return False
+    length = {"epochs": None} if config.steps else {"steps": stored.steps}  # as a launch sets it
+    return stored == dataclasses.replace(config, **length)
