@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from siglip_jax.errors import explain_missing_module
+
 if TYPE_CHECKING:
     from siglip_jax.inference import Model, load
     from siglip_jax.train.fit import fit
@@ -13,6 +15,9 @@ _MODULES = {"Model": "inference", "fit": "train.fit", "load": "inference"}
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `import siglip_jax.losses` does not load Flax and the input libraries.
-    if name in _MODULES:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    except ModuleNotFoundError as error:
+        raise explain_missing_module(error) from None

@@ -1,6 +1,7 @@
 """Why a command fails: through a mistake that the user can mend, or through something else."""
 
 import errno
+import importlib.util
 
 # A missing or forbidden path, or a full disk, will be the same at the next attempt.
 LASTING_FAULTS = {
@@ -24,6 +25,16 @@ class Outage(Exception):
 def is_mistake(error: BaseException) -> bool:
     """Whether the same command would only fail again."""
     return isinstance(error, UserError) or getattr(error, "errno", None) in LASTING_FAULTS
+
+
+def explain_missing_module(error: Exception) -> Exception:
+    """A `UserError` in place of the failed import in an installation that has only JAX."""
+    if isinstance(error, ModuleNotFoundError) and not importlib.util.find_spec("flax"):
+        return UserError(
+            f"{error.name} is not installed, and only siglip_jax.losses works with JAX alone; "
+            "for the rest, run `pip install .` without --no-deps"
+        )
+    return error
 
 
 def require(holds: object, message: str) -> None:

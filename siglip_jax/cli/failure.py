@@ -4,7 +4,7 @@ import sys
 import traceback
 
 from siglip_jax.cli.feedback import printable, warn
-from siglip_jax.errors import Outage, UserError, is_mistake
+from siglip_jax.errors import Outage, UserError, explain_missing_module, is_mistake
 
 MISTAKE = 1
 TRY_AGAIN = 75  # EX_TEMPFAIL
@@ -13,6 +13,7 @@ INTERRUPTED = 130  # as a shell reports a death by SIGINT
 
 def report_failure(command: str, error: Exception) -> int:
     """One line, unless the error is unforeseen. Returns the exit code."""
+    error = explain_missing_module(error)
     if isinstance(error, UserError | OSError | Outage):
         warn(printable(f"siglip {command}: {' '.join(str(error).splitlines())}"))
     else:

@@ -48,3 +48,12 @@ print(*jax.jit(jax.value_and_grad(sigmoid_loss, 3))(np.eye(4), np.eye(4), 0.0, 0
     result = python("-c", program)
     assert result.returncode == 0, result.stderr
     assert list(map(float, result.stdout.split())) == pytest.approx([4 * 0.693147, 1.0])
+
+
+def test_all_else_says_what_to_install(python):
+    command = python("-m", "siglip_jax", "train", "quickstart")
+    (line,) = command.stderr.splitlines()
+    assert command.returncode == 1
+    assert line.endswith("without --no-deps")
+    library = python("-c", "import siglip_jax; siglip_jax.load")
+    assert library.stderr.splitlines()[-1].endswith("without --no-deps")
