@@ -10,7 +10,7 @@ from siglip_jax.checkpoints import backbone_names
 from siglip_jax.checkpoints.files import parsing, read_json, read_tokenizer_json
 from siglip_jax.checkpoints.foreign import Backbone, naflex_error, require_settings
 from siglip_jax.checkpoints.hf import TOWER_KEYS
-from siglip_jax.checkpoints.location import Location, locate
+from siglip_jax.checkpoints.location import Location, locate, required
 from siglip_jax.checkpoints.naming import Naming, import_weights
 from siglip_jax.checkpoints.other_models import (
     IMAGE_BACKBONES,
@@ -26,7 +26,6 @@ from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ResNetConfig, VitConfig
 from siglip_jax.models.towers.bert import PAD_ID
 from siglip_jax.models.weights import trunk_shapes
-from siglip_jax.storage import Path
 
 # The parts of these checkpoints that only their pre-training task used.
 UNUSED = ("classifier.", "pooler.", "decoder.", "cls.", "embeddings.mask_token")
@@ -40,7 +39,7 @@ def open_image_backbone(name: str, size: int | None, projection: int) -> Backbon
     if is_naflex(stored):
         raise naflex_error(location)
     _require_kind(name, stored, (*IMAGE_BACKBONES, "siglip_vision_model"))
-    processor = read_json(_required(location, "preprocessor_config.json"))
+    processor = read_json(required(location, "preprocessor_config.json"))
     with parsing(name):
         common = {
             "size": size or 224,
@@ -60,7 +59,7 @@ def open_text_backbone(name: str, length: int) -> Backbone:
         if length > (longest := stored["max_position_embeddings"]):
             raise UserError(f"{name} reads at most {longest} tokens, not {length}")
         config = BertConfig(length, stored["vocab_size"], **_transformer_sizes(stored))
-    backend = read_tokenizer_json(_required(location, "tokenizer.json"))
+    backend = read_tokenizer_json(required(location, "tokenizer.json"))
     backend.enable_truncation(length)
     backend.enable_padding(length=length, pad_id=PAD_ID, pad_token=backend.id_to_token(PAD_ID))
 
@@ -129,12 +128,6 @@ def _require_kind(name: str, stored: dict[str, Any], kinds: tuple[str, ...]) -> 
             f"{name} is {describe(stored)}, but this tower takes {', '.join(kinds)}, "
             "in transformers' format"
         )
-
-
-def _required(location: Location, name: str) -> Path:
-    if (path := location.find(name)) is None:
-        raise UserError(f"{location} lacks {name}")
-    return path
 
 
 def _transformer_sizes(stored: dict[str, Any]) -> dict[str, Any]:

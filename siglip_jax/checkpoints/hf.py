@@ -16,7 +16,7 @@ from siglip_jax.checkpoints.files import (
 )
 from siglip_jax.checkpoints.foreign import Checkpoint, require_settings
 from siglip_jax.checkpoints.hf_names import NAMING
-from siglip_jax.checkpoints.location import Location
+from siglip_jax.checkpoints.location import Location, required
 from siglip_jax.checkpoints.naming import export_weights
 from siglip_jax.checkpoints.other_models import is_two_tower_siglip, not_two_towers
 from siglip_jax.checkpoints.released_tokenizers import GEMMA_VOCAB_SIZE, read_released_tokenizer
@@ -86,9 +86,7 @@ def _read_tower(
 def _read_tokenizer(location: Location, text: TextTowerConfig, ours: dict | None) -> Tokenizer:
     if ours is None:
         return read_released_tokenizer(location, text)
-    if (path := location.find("tokenizer.json")) is None:
-        raise UserError(f"{location} lacks tokenizer.json; copy it from the original export")
-    backend = read_tokenizer_json(path)
+    backend = read_tokenizer_json(required(location, "tokenizer.json"))
     # transformers saves a tokenizer with the padding and truncation of its last call.
     fix_length(backend, text.length, end=ours["end"], pad=ours["pad"])
     return Tokenizer(backend, strips_prompts=ours["strips_prompts"])

@@ -66,3 +66,9 @@ Location = Folder | HubRepository
 
 def locate(name: PathLike) -> Location:
     return Folder(Path(name)) if Path(name).exists() else HubRepository(str(name))
+
+
+def required(location: Location, name: str) -> Path:
+    if (path := location.find(name)) is None:
+        raise UserError(f"{location} lacks {name}; copy or download it again")
+    return path

@@ -57,19 +57,22 @@ def import_model(
     tensors: Tensors, naming: Naming, config: ModelConfig, source: object
 ) -> dict[str, np.ndarray]:
     """Both towers."""
-    shapes = weight_shapes(config)
-    head = {name: shapes[name] for name in ("text/head/kernel", "text/head/bias")}
-    if not _may_lack_text_head(config) or naming.places(head).keys() & tensors.keys():
+    shapes, width = weight_shapes(config), config.width
+    if (config.text.vocab_size, config.text.width) != (250_000, width):
         return import_weights(tensors, naming, shapes, source)
-    rest = {name: shape for name, shape in shapes.items() if name not in head}
-    identity = np.eye(config.width, dtype=np.float32), np.zeros(config.width, np.float32)
-    return import_weights(tensors, naming, rest, source) | dict(zip(head, identity, strict=True))
+    # The multilingual So400m was released without a text head, as if that were the identity.
+    head = {"kernel": np.eye(width, dtype=np.float32), "bias": np.zeros(width, np.float32)}
+    identity = {f"text/head/{name}": array for name, array in head.items()}
+    return identity | import_weights(tensors, naming, shapes, source, optional="text/head/")
 
 
 def import_weights(
-    tensors: Tensors, naming: Naming, shapes: Mapping[str, Any], source: object
+    tensors: Tensors, naming: Naming, shapes: Mapping[str, Any], source: object, optional: str = ""
 ) -> dict[str, np.ndarray]:
-    """Float32 weights from `tensors`, of which none may be missing or left over."""
+    """Float32 weights from `tensors`. None may be left over, or missing but all of `optional`."""
+    part = {name: like for name, like in shapes.items() if optional and name.startswith(optional)}
+    if not naming.places(part).keys() & tensors.keys():
+        shapes = {name: like for name, like in shapes.items() if name not in part}
     weights = {name: _aligned_zeros(like.shape) for name, like in shapes.items()}
     places = naming.places(shapes)
     if missing := places.keys() - tensors.keys():
@@ -115,11 +118,6 @@ def export_weights(
             values = values.T
         tensors[name] = np.ascontiguousarray(values)
     return tensors
-
-
-def _may_lack_text_head(config: ModelConfig) -> bool:
-    """The multilingual So400m was released without one, which is as if it were the identity."""
-    return config.text.vocab_size == 250_000 and config.text.width == config.width
 
 
 def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:

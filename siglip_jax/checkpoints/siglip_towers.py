@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from siglip_jax.models.weights import resampled_positions, trunk_shapes
 
 # What a larger model, or an older transformers, puts before the names of the tower's weights.
 PREFIX = re.compile(r"(model\.)?vision_tower\.(vision_model\.)?|vision_model\.")
+_Stored = tuple[ImageTowerConfig, ImageSpec, Naming, Callable[[], Tensors]]
 
 
 def open_siglip_tower(
@@ -36,26 +37,14 @@ def open_siglip_tower(
     config = dataclasses.replace(own, size=size or own.size)
 
     def read() -> dict[str, np.ndarray]:
-        tensors, shapes = open_tensors(), trunk_shapes(own)
-        pool = {name: shape for name, shape in shapes.items() if name.startswith("image/pool/")}
-        if naming.places(pool).keys() & tensors.keys():
-            weights = import_weights(tensors, naming, shapes, location)
-        else:
-            rest = {name: shape for name, shape in shapes.items() if name not in pool}
-            weights = import_weights(tensors, naming, rest, location) | _mean_pooling(own)
+        found = import_weights(open_tensors(), naming, trunk_shapes(own), location, "image/pool/")
+        weights = _mean_pooling(own) | found
         if config.grid != own.grid:
             positions = resampled_positions(weights["image/positions"], own, config)
             weights["image/positions"] = np.asarray(positions)
         return weights
 
     return Backbone(config, read, resample=image.resample)
-
-
-class _Stored(NamedTuple):
-    config: ImageTowerConfig
-    image: ImageSpec
-    naming: Naming
-    open_tensors: Callable[[], Tensors]
 
 
 def _of_transformers(location: Location, stored: dict[str, Any], vision: dict[str, Any]) -> _Stored:
@@ -69,7 +58,7 @@ def _of_transformers(location: Location, stored: dict[str, Any], vision: dict[st
         found = find_safetensors(location, "model", bool if vision is stored else PREFIX.match)
         return {PREFIX.sub("", name, count=1): tensor for name, tensor in found.items()}
 
-    return _Stored(config, image, _without("vision_model.", hf_names.NAMING), open_tensors)
+    return config, image, _without("vision_model.", hf_names.NAMING), open_tensors
 
 
 def _of_timm(location: Location, stored: dict[str, Any], named: re.Match[str]) -> _Stored:
@@ -83,7 +72,7 @@ def _of_timm(location: Location, stored: dict[str, Any], named: re.Match[str]) -
     def open_tensors() -> Tensors:  # but a classifier's
         return find_safetensors(location, "model", lambda name: not name.startswith("head."))
 
-    return _Stored(config, image, _without("visual.trunk.", open_clip.NAMING), open_tensors)
+    return config, image, _without("visual.trunk.", open_clip.NAMING), open_tensors
 
 
 def _without(prefix: str, naming: Naming) -> Naming:

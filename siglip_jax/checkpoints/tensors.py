@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from siglip_jax.checkpoints.files import parsing, read_json
-from siglip_jax.checkpoints.location import Location
+from siglip_jax.checkpoints.location import Location, required
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path
 from siglip_jax.storage.reading import mapped
@@ -45,9 +45,7 @@ def find_safetensors(
         shards = sorted({shard for name, shard in shard_of.items() if wanted(name)})
     tensors: Tensors = {}
     for name in shards:
-        if (shard := location.find(name)) is None:
-            raise UserError(f"{location} lacks {name}, one of its {len(shards)} shards")
-        tensors |= open_safetensors(shard, wanted)
+        tensors |= open_safetensors(required(location, name), wanted)
     return tensors
 
 

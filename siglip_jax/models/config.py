@@ -33,6 +33,7 @@ class TowerConfig(abc.ABC):
 
     side: ClassVar[str]
     kind: ClassVar[str]
+    style = LayerStyle()  # of its transformer layers, if it has any
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -57,10 +58,6 @@ class TowerConfig(abc.ABC):
     def widest_activation(self) -> int:
         """Its elements, for one example. Inference chooses its batch size by this."""
         return self.example().size
-
-    @property
-    def style(self) -> LayerStyle:
-        return LayerStyle()
 
 
 @dataclass(frozen=True)
@@ -116,7 +113,7 @@ class VitConfig(ImageTowerConfig):
     pixel_std: tuple[float, ...] = (0.5, 0.5, 0.5)
 
     @property
-    def style(self) -> LayerStyle:
+    def style(self) -> LayerStyle:  # type: ignore[override]
         return LayerStyle(self.norm_epsilon, exact_gelu=True)
 
 
@@ -194,10 +191,7 @@ class BertConfig(TextTowerConfig):
     """BERT, which ignores padding, pooled at its first token and projected."""
 
     kind = "bert"
-
-    @property
-    def style(self) -> LayerStyle:
-        return LayerStyle(1e-12, exact_gelu=True, norm_after=True)
+    style = LayerStyle(1e-12, exact_gelu=True, norm_after=True)
 
 
 TransformerConfig = ImageTowerConfig | TextTowerConfig

@@ -113,12 +113,8 @@ from siglip_jax.evaluation.evaluate import evaluate
 embeddings.BATCH_SIZE = 8  # so that the hosts run out of batches at different times
 from tests.evaluation.fixtures import sharded_model, tiny_model
 jax.config.update("jax_enable_compilation_cache", False)  # as CPU hosts do in training
-model = sharded_model(fsdp=2) if sys.argv[4] == "True" else tiny_model()
-results = [evaluate(model, open_source(spec), limit=limit) for spec, limit in cases]
-print(json.dumps([[result.scores, result.samples.image_to_text[0].query] for result in results]))
-
 from siglip_jax.errors import Outage
-def failure(good_passes):
+def failure(model, good_passes):
     # Host 1 loses its data after so many passes over it.
     source, passes = open_source(cases[0][0]), itertools.count()
     def records(*share, read=source.records):
@@ -130,19 +126,24 @@ def failure(good_passes):
         evaluate(model, source, limit=17)
     except (Outage, OSError) as error:
         return str(error)
-print(json.dumps([failure(good_passes) for good_passes in range(3)]))
+
+answers = []
+for model in (tiny_model(), sharded_model(fsdp=2)):
+    results = [evaluate(model, open_source(spec), limit=limit) for spec, limit in cases]
+    scores = [[result.scores, result.samples.image_to_text[0].query] for result in results]
+    answers.append([scores, [failure(model, good_passes) for good_passes in range(3)]])
+print(json.dumps(answers))
 """
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_uneven_and_empty_hosts_give_the_figures_of_one_and_fail_together(tmp_path, sharded):
+def test_uneven_and_empty_hosts_give_the_figures_of_one_and_fail_together(tmp_path):
     table, _ = write_pairs(tmp_path / "pairs")
     write_classes(tmp_path / "classes", CLASSES[:7])
     cases = [(table, None), (table, 17), (table, 1), (str(tmp_path / "classes"), None)]
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
     hosts = [
         subprocess.Popen(
-            [sys.executable, "-c", HOST, address, str(host), json.dumps(cases), str(sharded)],
+            [sys.executable, "-c", HOST, address, str(host), json.dumps(cases)],
             cwd=Path(__file__).parents[2],
             stdout=subprocess.PIPE,
         )
@@ -155,6 +156,5 @@ def test_uneven_and_empty_hosts_give_the_figures_of_one_and_fail_together(tmp_pa
             host.kill()
     alone = [evaluate(tiny_model(), open_source(spec), limit=limit) for spec, limit in cases]
     expected = [[result.scores, result.samples.image_to_text[0].query] for result in alone]
-    scores, errors = zip(*(map(json.loads, out.splitlines()[-2:]) for out in outputs), strict=True)
-    assert scores == (expected, expected)
-    assert errors == (["host 1: the data has gone"] * 3, ["the data has gone"] * 3)
+    for out, error in zip(outputs, ["host 1: the data has gone", "the data has gone"], strict=True):
+        assert json.loads(out.splitlines()[-1]) == [[expected, [error] * 3]] * 2
