@@ -19,8 +19,13 @@ jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE
 SMALL_MODELS = (
     "ablation/",
     "bucket/",
+    "checkpoints/test_other_models",
     "checkpoints/test_stored",
+    "deploy/test_export",
     "evaluation/",
+    "inference/test_classify",
+    "inference/test_model",
+    "inference/test_saving",
     "models/",
     "trackers/",
     "train/",

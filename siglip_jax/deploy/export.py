@@ -9,7 +9,7 @@ from siglip_jax.checkpoints.exports import Manifest
 from siglip_jax.checkpoints.formats import read_model
 from siglip_jax.checkpoints.hf import export_hf
 from siglip_jax.data.records import Source
-from siglip_jax.data.sources import open_source
+from siglip_jax.data.sources import SourceSpec, open_source
 from siglip_jax.deploy import stablehlo
 from siglip_jax.deploy.agreement import Agreement, Samples, compare, trial_samples
 from siglip_jax.deploy.calibration import split_samples
@@ -34,7 +34,7 @@ def export_model(
     format: str,
     out: PathLike,
     *,
-    calibration: Any = None,
+    calibration: SourceSpec | None = None,
 ) -> Agreement:
     """Write `out` as "hf", "stablehlo" or "onnx"; in int8 if there is a `calibration` source.
 

@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-from typing import Any
 
 from siglip_jax.data.division import Division
 from siglip_jax.data.records import Source
 from siglip_jax.data.skips import SkipLog
-from siglip_jax.data.sources import open_source
+from siglip_jax.data.sources import SourceSpec, open_source
 from siglip_jax.data.subsets import limited
 from siglip_jax.evaluation.config import EvalConfig
 from siglip_jax.evaluation.embeddings import Advance, Embedder, embed_source
@@ -27,7 +26,7 @@ class Evaluation:
 
 def evaluate(
     model: Embedder | PathLike,
-    source: Any,
+    source: SourceSpec,
     *,
     limit: int | None = None,
     samples: bool = True,

@@ -21,7 +21,6 @@ from siglip_jax.train.config_file import load_config
 from siglip_jax.train.networks.choice import starting_model
 from tests.checkpoints.small import small_model
 from tests.checkpoints.test_hf import edit_json
-from tests.models.quick import unoptimised  # noqa: F401
 from tests.models.reference import random_inputs
 
 SPEC, WEIGHTS = small_model()

@@ -21,7 +21,6 @@ from tests.evaluation.fixtures import siglip
 from tests.inference.samples import write_pictures
 from tests.inference.without import run_without
 from tests.models import reference
-from tests.models.quick import unoptimised  # noqa: F401
 
 SPEC, WEIGHTS = small_model()
 PIXELS, _ = reference.random_inputs(SPEC.config, 4)

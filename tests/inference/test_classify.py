@@ -10,7 +10,6 @@ from siglip_jax import Model
 from siglip_jax.checkpoints.hf import export_hf
 from tests.checkpoints.small import small_model
 from tests.inference.samples import write_pictures
-from tests.models.quick import unoptimised  # noqa: F401
 
 
 @pytest.fixture

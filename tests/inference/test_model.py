@@ -20,7 +20,6 @@ from siglip_jax.models.weights import weight_shapes
 from tests.checkpoints.small import CAPTIONS, small_model
 from tests.inference.samples import write_pictures
 from tests.models import reference
-from tests.models.quick import unoptimised  # noqa: F401
 
 SPEC, WEIGHTS = small_model()
 PIXELS, _ = reference.random_inputs(SPEC.config, 300)  # more than one batch

@@ -12,7 +12,6 @@ from siglip_jax.checkpoints.formats import read_spec
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig, VitConfig
 from tests.checkpoints.small import small_model
-from tests.models.quick import unoptimised  # noqa: F401
 from tests.models.reference import random_inputs, random_weights
 
 SPEC, WEIGHTS = small_model()

@@ -8,6 +8,7 @@ from siglip_jax import fit
 from siglip_jax.cli.main import main
 from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
+from siglip_jax.evaluation.evaluate import evaluate
 from siglip_jax.models.config import IMAGE_KINDS
 from siglip_jax.train.objectives import Distillation
 from tests.train import small
@@ -31,6 +32,10 @@ def test_it_is_trained_in_place_at_a_fine_tunes_rate_and_can_be_saved(tmp_path):
     model.save(tmp_path / "saved")
     assert siglip_jax.load(tmp_path / "saved").fingerprint == model.fingerprint
     assert siglip_jax.load(run).fingerprint == model.fingerprint
+
+    with pytest.raises(UserError, match="not a run folder"):
+        fit(model, PAIRS, tmp_path / "saved", steps=2)
+    assert evaluate(tmp_path / "saved", PAIRS).scores | {"held_out": False} == result.scores
 
     changed = siglip_jax.load(STORED)
     changed.module.bias[...] += 1

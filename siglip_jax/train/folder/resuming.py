@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from siglip_jax.checkpoints import saved
 from siglip_jax.checkpoints.files import check_version, read_json
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.data.sources import fingerprint
@@ -43,6 +44,7 @@ ADJUSTABLE = (
 EVALUATION = ("eval_limit", "eval_config", "data.eval_source")
 # Keys that an error in the data may tell the user to set.
 READING = ("data.encoding", "data.image_column", "data.text_column", "data.label_column")
+MODEL_FILES = ("checkpoints", "model.json", "tokenizer.json", saved.FILE_NAME)
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +176,7 @@ def _differences(
 
 def _refuse_foreign_files(folder: RunFolder) -> None:
     ours = [path for path in vars(folder).values() if path != folder.path]
-    ours += [folder.path / name for name in ("checkpoints", "model.json", "tokenizer.json")]
+    ours += [folder.path / name for name in MODEL_FILES]
     if taken := [path.name for path in ours if path.exists()]:
         raise UserError(
             f"{folder.path} is not a run folder, and training would overwrite its {taken[0]}: "
