@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,11 +34,13 @@ def open_dataset(data: Any, options: DataConfig, reads_files: bool, tokenizer: A
     if isinstance(data, Source):
         return data
     image, text = options.image_column or "image", options.text_column or "text"
+    if hasattr(data, "iloc"):  # A pandas table is indexed by its columns.
+        data = data.to_dict("records")
     if isinstance(data, Mapping) and {image, text} <= data.keys():
         data = _Columns(data)
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         return Batches(data, options, tokenizer)
-    is_dataset = not isinstance(data, Mapping) and len(data)
+    is_dataset = not isinstance(data, Mapping) and 0 < len(data) < sys.maxsize
     if not is_dataset or (reads_files and not _is_tokens(field(data[0], text))):
         return open_source(data, options)
     return Items(data, options, tokenizer)
@@ -128,15 +131,17 @@ class Items(Ready):
 
     def signature(self) -> Iterator[bytes]:
         yield repr(self.size).encode()
-        for batch in self.in_order(1000):
-            yield batch.image_ids.tobytes() + batch.text_ids.tobytes()
+        for batch, again in zip(self.in_order(1000), self.in_order(1000), strict=True):
+            # What a dataset augments at random says nothing of whether it has changed.
+            pairs = (batch.image_ids, again.image_ids), (batch.text_ids, again.text_ids)
+            yield b"".join(ids.tobytes() for ids, others in pairs if (ids == others).all())
 
     def _take(self, indices: Iterable[Any]) -> TrainBatch:
         items = [self._data[int(index)] for index in indices]
         return self._batch(*(self._stacked(items, column) for column in self._columns))
 
     def _stacked(self, items: list[Any], column: str) -> Any:
-        values = [field(item, column) for item in items]
+        values = [_pytree(field(item, column)) for item in items]
         require(
             all(value is not None for value in values),
             f"an item of {self.name} has no {column!r}: give items such as {{'image': array, "
@@ -179,7 +184,7 @@ class Batches(Ready):
         def as_numpy(value: Any) -> np.ndarray:  # a copy, since a loader may reuse its buffers
             return np.array(own_rows(value) if isinstance(value, jax.Array) else value)
 
-        fields = (field(batch, column) for column in self._columns)
+        fields = (_pytree(field(batch, column)) for column in self._columns)
         return self._batch(*(jax.tree.map(as_numpy, f, is_leaf=_is_list) for f in fields))
 
     def _padded(self, batch: TrainBatch) -> TrainBatch:
@@ -228,6 +233,11 @@ class _Columns:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return jax.tree.map(lambda column: column[index], self._columns, is_leaf=_is_list)
+
+
+def _pytree(value: Any) -> Any:
+    """A tokenizer's result is often a mapping that JAX does not know."""
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def _is_list(value: Any) -> bool:

@@ -41,10 +41,10 @@ def evaluate(
     `samples` takes a second pass over the source, to fetch a few pictures. If the run's `division`
     shows that it has trained on any of the pictures, the scores say so.
     """
-    if not isinstance(source, Source):
-        is_name = isinstance(source, str | os.PathLike)
-        opened = EvalConfig(source=os.fspath(source)).open() if is_name else open_source(source)
-        source = limited(opened, limit)
+    if isinstance(source, str | os.PathLike):
+        source = limited(EvalConfig(source=os.fspath(source)).open(), limit)
+    elif not isinstance(source, Source):
+        source = limited(open_source(source), limit)
     if isinstance(model, str | os.PathLike):
         model = load(model)
     embedded = embed_source(model, source, limit=limit, advance=advance)

@@ -27,6 +27,7 @@ from siglip_jax.train.hooks.progress import ProgressBar
 from siglip_jax.train.hooks.recorder import Recorder
 from siglip_jax.train.launch import Launch
 from siglip_jax.train.loop import Run, run_steps, start_hooks
+from siglip_jax.train.networks.start import InPlace
 from siglip_jax.workers.pool import WorkersLost, worker_pool
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def fit(
         launch = Launch(arguments, folder, accept_changes, stack)
         if launch.is_finished:
             logger.info("The run in %s has finished already", folder.path)
-            if not arguments.start.trains_in_place:
+            if not isinstance(arguments.start, InPlace):
                 return _outcome(folder, launch.step)
         checkpoints = stack.enter_context(Checkpoints(folder.path, config.keep_checkpoints))
         run, positions = launch.first_state(checkpoints)

@@ -29,6 +29,7 @@ from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refu
 from siglip_jax.train.hooks.checkpoints import restore
 from siglip_jax.train.hooks.evaluation import Scorer
 from siglip_jax.train.loop import Run
+from siglip_jax.train.networks.start import InPlace
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state
 
@@ -48,7 +49,7 @@ class Launch:
         """`stack` is to hold the folder's lock."""
         self.folder, self._start = folder, arguments.start
         self.check_lock: Callable[[], None] | None = None
-        digest = self._start.digest()
+        digest = self._start.digest() if isinstance(self._start, InPlace) else None
         with failing_together():
             config, self._inputs = arguments.open_inputs(as_begun(folder, arguments.config))
             if is_lead_host():
@@ -108,7 +109,7 @@ class Launch:
 
     def hand_back(self, run: Run) -> None:
         """A model that was trained in place must be able to resume the run that changed it."""
-        if self._start.trains_in_place:
+        if isinstance(self._start, InPlace):
             self._start.update(run.state.weights)
             on_lead_host(self.folder.add_result, self._start.digest())
 
@@ -118,15 +119,15 @@ class Launch:
         key = (
             f"optimizer (for {plan.steps} steps, JAX {jax.__version__}, optax {optax.__version__})"
         )
-        trained = plan.trained(abstract_state(plan).weights)
-        self._inputs.models[key] = program_digest(plan.optimizer, trained)
+        shapes = abstract_state(dataclasses.replace(plan, optimizer=optax.identity())).weights
+        self._inputs.models[key] = program_digest(plan.optimizer, plan.trained(shapes))
         if not accept_changes:
             refuse_replaced(self.folder, plan.config, self._inputs)
 
     def _check_hosts_agree(self, digest: str | None) -> None:
         found = self._found
         mine = {
-            "config": to_yaml(dataclasses.replace(found.config, cluster=ClusterConfig())),
+            "config": to_yaml(dataclasses.replace(found.config, cluster=ClusterConfig(), hooks=())),
             "training pairs": self._inputs.data,
             "held-out pictures": sum(found.splits.division.withheld),
             "starting weights": digest,

@@ -31,6 +31,7 @@ class Run:
     hooks: Sequence[Hook] = ()
     ending: bool = False  # no further step follows in this process
     stopped_early: bool = False  # by a hook
+    failure: Exception | None = None  # of a hook; it is raised once the run has been saved
 
     # Of the last step:
     batch_size: int | None = None
@@ -45,7 +46,9 @@ def run_steps(run: Run, feed: Feed) -> None:
     with stop_requests() as should_stop:
         while not run.ending:
             batch, plan = feed.next(run.step), run.plan.at(run.step)
-            state = run.state.with_values(plan.objective.lead.before_step(run, batch))
+            state = plan.objective.lead.before_step(
+                run.plan, run.state, batch, run.step, run.batch_size
+            )
             kind = plan.config.patch_drop, *(array.shape for array in jax.tree.leaves(batch))
             if kind not in compiled:
                 step = jit_step(plan).lower(state, batch).compile()
@@ -57,6 +60,8 @@ def run_steps(run: Run, feed: Feed) -> None:
             for hook in run.hooks:
                 if hook.after_step(run):
                     run.ending = run.stopped_early = True
+    if run.failure:
+        raise run.failure
 
 
 def start_hooks(run: Run, hooks: Sequence[Hook], stack: contextlib.ExitStack) -> None:

@@ -12,7 +12,7 @@ from jax import Array
 
 from siglip_jax.models.lora import init_adapters
 from siglip_jax.models.weights import Weights
-from siglip_jax.sharding import table_sharding, weight_sharding
+from siglip_jax.sharding import on_host, table_sharding, weight_sharding
 from siglip_jax.train.optimizer import optimizer_at
 
 if TYPE_CHECKING:
@@ -32,10 +32,10 @@ class TrainState(NamedTuple):
     skipped_in_a_row: Array
     skipped_pairs: Array  # rows of padding in all, which stood for unusable records
 
-    def with_values(self, values: Mapping[str, float]) -> "TrainState":
-        """With new values for scalar weights. One that is not finite is ignored."""
-        new = {k: place(v, self.weights[k]) for k, v in values.items() if math.isfinite(v)}
-        return self._replace(weights=self.weights | new) if new else self
+    def with_scalar(self, name: str, value: float) -> "TrainState":
+        """With a new value for t or b, unless that is not finite."""
+        new = {name: place(value, self.weights[name])} if math.isfinite(value) else {}
+        return self._replace(weights=self.weights | new)
 
 
 def abstract_state(plan: "Plan") -> TrainState:
@@ -47,7 +47,7 @@ def abstract_state(plan: "Plan") -> TrainState:
 def create_state(plan: "Plan", given: Mapping[str, Any]) -> TrainState:
     """A state at step 0 with the `given` weights, and fresh ones for the rest."""
     shapes = with_shardings(plan, plan.network.shapes)
-    given = {**given, **plan.objective.lead.starting_values(given)}
+    given = {**on_host(given), **plan.objective.lead.starting_values(given)}
     placed = {name: place(array, shapes[name]) for name, array in given.items()}
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(plan))
     # Optimising the code that draws a small model takes a CPU far longer than running it.

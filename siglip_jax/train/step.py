@@ -30,7 +30,8 @@ def train_step(plan: Plan, state: TrainState, batch: Batch) -> tuple[TrainState,
         after["log_scale"] = jnp.minimum(after["log_scale"], state.max_log_scale)
 
     gradient_norm, weight_norm = optax.tree.norm(grads), optax.tree.norm(after)
-    finite = jnp.isfinite(metrics["loss"] + gradient_norm + weight_norm + optax.tree.norm(carried))
+    checked = metrics["loss"], gradient_norm, weight_norm, *carried.values()
+    finite = jnp.stack([jnp.isfinite(array).all() for array in checked]).all()
     kept = {name: state.weights[name] for name in after | carried}, state.optimizer
     after, moments = optax.tree.where(finite, (after | carried, moments), kept)
     state = state._replace(

@@ -33,3 +33,9 @@ def test_a_stored_export_matches_its_model(version):
         export.embed_texts([CAPTION]), model.embed_texts([CAPTION]), atol=1e-5
     )
     assert (export.scale, export.bias) == pytest.approx((model.scale, model.bias))
+
+
+@pytest.mark.parametrize("version", [1])
+def test_a_stored_saved_model_is_its_model(version):
+    saved, model = siglip_jax.load(STORED / f"saved-{version}"), siglip_jax.load(MODEL)
+    assert saved.fingerprint == model.fingerprint

@@ -21,10 +21,13 @@ from siglip_jax.train.objectives import Term, TermOutput
 
 
 class Plain(nnx.Module):
-    def __init__(self, seed=0):
-        rngs = nnx.Rngs(seed)
-        self.project = nnx.Linear(512, 8, rngs=rngs)  # large enough for FSDP to split
-        self.words = nnx.Embed(30, 8, rngs=rngs)
+    def __init__(self):
+        def drawn(key, shape, dtype):  # by NumPy, whose bits do not depend on XLA's flags
+            return jnp.asarray(np.random.default_rng(0).normal(0, shape[0] ** -0.5, shape), dtype)
+
+        rngs = nnx.Rngs(0)
+        self.project = nnx.Linear(512, 8, kernel_init=drawn, rngs=rngs)  # FSDP splits this one.
+        self.words = nnx.Embed(30, 8, embedding_init=drawn, rngs=rngs)
 
     def encode_image(self, features):
         return self.project(features)

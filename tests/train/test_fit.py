@@ -1,5 +1,6 @@
 """`fit` with a user's own module, arrays, optimiser, terms and hooks."""
 
+import functools
 import itertools
 import logging
 
@@ -13,10 +14,13 @@ from flax import nnx
 import siglip_jax
 from siglip_jax import fit
 from siglip_jax.errors import UserError
+from siglip_jax.losses import pair_loss
+from siglip_jax.train.config.loss import LossConfig
+from siglip_jax.train.config.plugins import described_term
 from siglip_jax.train.config.user_optimizer import adapted
 from siglip_jax.train.config_file import load_config
 from siglip_jax.train.hooks import Hook
-from siglip_jax.train.objectives import Sigmoid, Softmax, Term
+from siglip_jax.train.objectives import Sigmoid, Softmax, Term, TermOutput
 from siglip_jax.train.trainer import train
 from tests.train import own, small
 
@@ -154,33 +158,85 @@ def test_such_a_run_is_no_model_and_no_config(finished):
 class Diary(Hook):
     def __init__(self):
         self.entries = []
-        for name in "start", "on_log", "flush", "finish":
+        for name in "start", "flush", "finish":
             setattr(self, name, lambda run, *_, name=name: self.entries.append((name, run.step)))
 
     def after_step(self, run):
         return run.step == 2
 
+    def on_log(self, run, row):
+        row["half"] = np.float32(0.5)
+
     def close(self):
         self.entries.append("close")
 
 
-def test_a_hook_stops_early_and_a_later_call_goes_on(tmp_path, caplog, monkeypatch):
+def test_a_hook_stops_early_and_only_a_call_without_it_goes_on(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("siglip_jax"), "propagate", True)
-    model, diary = own.Plain(), Diary()
-    result = fit(model, itertools.cycle(BATCHES), tmp_path, steps=5, hooks=[diary])
-    assert (result.step, result.scores) == (2, small.scores(tmp_path))
-    assert [row["step"] for row in small.rows(tmp_path)] == [1, 2]
-    assert [e for e in diary.entries if e[0] != "on_log"] == [
-        ("start", 0),
-        ("flush", 2),
-        ("finish", 2),
-        "close",
-    ]
+    diary = Diary()
+    for model in own.Plain(), own.Plain():
+        result = fit(model, itertools.cycle(BATCHES), tmp_path, steps=5, hooks=[diary])
+        assert (result.step, result.scores) == (2, small.scores(tmp_path))
+    assert [(row["step"], row["half"]) for row in small.rows(tmp_path)] == [(1, 0.5), (2, 0.5)]
+    assert diary.entries == [("start", 0), ("flush", 2), ("finish", 2), "close"]
 
     with pytest.raises(UserError, match="iterator has ended"):
         fit(model, iter(BATCHES[:2]), tmp_path, steps=5)
     assert "cannot be rewound" in caplog.text
     assert (tmp_path / "checkpoints/4").exists()
+
+
+class Counter(Term):
+    """Counts beyond what an int32 can square, and makes a further pass with dropout."""
+
+    def init_state(self, plan, weights):
+        return {"count": 0}
+
+    def loss(self, x):
+        metrics = {"count": x.state["count"], "kept": x.model.dropout(jnp.arange(99.0)).sum()}
+        return TermOutput(0.0, metrics, {"count": x.state["count"] + 50_000})
+
+
+class Augmented:
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return {"image": np.random.default_rng().normal(size=512), "text": [index]}
+
+
+def test_a_failing_hook_costs_no_step_even_on_data_that_is_augmented_at_random(tmp_path):
+    objective = [Sigmoid(scale_policy="dynamic"), Counter()]
+    run = functools.partial(fit, own.Noisy(), Augmented(), tmp_path, objective=objective, **QUICK)
+    with pytest.raises(ZeroDivisionError):
+        run(hooks=lambda step, _: 1 / (2 - step))
+    assert (tmp_path / "checkpoints/2").exists()
+    run()
+    rows = small.rows(tmp_path)
+    assert [row["count"] for row in rows] == [0, 50_000, 100_000]
+    assert len({row["kept"] for row in rows}) == 3
+    # b was calibrated for the dynamic t, which is not the usual 10.
+    assert 1 / 0.14 < rows[0]["scale"] < 9.5
+    assert rows[0]["gradient_balance"] == pytest.approx(1, abs=2e-3)
+
+
+def test_losses_that_close_over_different_values_are_different():
+    def hinge(margin):
+        return pair_loss(lambda logits, match: jnp.maximum(margin, logits))
+
+    assert described_term(hinge(1)) == described_term(hinge(1)) != described_term(hinge(5))
+
+
+def test_the_loss_sections_weights_go_by_the_kind_of_term():
+    loss = LossConfig(teacher="a", teacher_weight=0.3, label_weight=0.0)
+    terms = loss.terms(["distillation", "sigmoid", own.Anchor])
+    assert [term.weight for term in terms] == [0.3, 0, 1]
+
+    class Undeclared(Term):
+        weight = 0.1
+
+    with pytest.raises(UserError, match="make Undeclared a frozen dataclass"):
+        Undeclared()
 
 
 def test_a_config_names_a_term_and_a_hook_by_import_path(tmp_path):
@@ -206,7 +262,7 @@ class Tokens(nnx.Module):
     def __init__(self, dtype=jnp.float32):
         self.project = nnx.Linear(48, 8, param_dtype=dtype, rngs=nnx.Rngs(0))
         self.words = nnx.Embed(256, 8, param_dtype=dtype, rngs=nnx.Rngs(1))
-        self.log_scale, self.bias = nnx.Param(jnp.log(4.0)), nnx.Param(jnp.float32(-2))
+        self.log_scale, self.bias = nnx.Param(jnp.log(4.0)), nnx.Param(-2.0)
 
     def encode_image(self, pixels):
         return self.project(pixels.reshape(len(pixels), -1) / 255)
@@ -260,7 +316,7 @@ class Narrow(own.Plain):
         ({"data": [{"picture": np.ones(512)}] * 16}, "has no 'image'"),
         ({"data": [{"image": np.ones(n + 1), "text": [1]} for n in range(16)]}, "differ in shape"),
         ({"data": iter(own.items())}, "rows at once"),
-        ({"data": iter([own.columns(8)])}, "batches of 8"),
+        ({"data": iter([own.columns(8)])}, "only batches of 8"),
         ({"data": {"source": own.items(), "holdout": 0.1}}, "holdout does not apply to arrays"),
         ({"optimizer": "sgd"}, "optimizer.kind must be"),
         ({"optimizer": optax.adam}, "no optax optimiser"),
@@ -269,6 +325,10 @@ class Narrow(own.Plain):
         ({"objective": {"term": "softmax", "keep": 3}}, "unexpected keyword argument 'keep'"),
         ({"objective": Sigmoid(), "loss": {"focal_gamma": 2}}, "focal_gamma does not apply"),
         ({"objective": PerRow()}, "one number"),
+        ({"objective": lambda logits, match: logits}, "in losses.pair_loss"),
+        ({"objective": Sigmoid(), "loss": {"label_weight": 0}}, "label_weight does not apply"),
+        ({"optimizer": optax.lbfgs()}, "cannot update a flat dict of .*log_scale"),
+        ({"data": BATCHES * 6}, r"pass iter\(data\)"),
         ({"hooks": [3]}, "neither a Hook nor a function"),
         ({"lora_rank": 4}, "library's own towers"),
         ({"micro_batch": 4}, "did you mean 'micro_batch_size'"),
@@ -298,6 +358,7 @@ def test_a_stock_optimiser_decays_neither_scale_nor_bias():
         optax.contrib.schedule_free_adamw(0.1),
         optax.noisy_sgd(0.1, key=0),
         POLYAK := optax.polyak_sgd(),
+        optax.adafactor(0.1, momentum=0.9),
         optax.MultiSteps(optax.adam(0.1), 2),
         optax.inject_hyperparams(optax.sgd)(0.1),
     ],

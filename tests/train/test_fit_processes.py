@@ -1,10 +1,12 @@
 """A `fit` of a user's module in real processes: killed, and on two hosts."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,3 +49,10 @@ def test_each_of_two_hosts_gets_the_whole_model_back(unbroken, tmp_path):
     for name, expected in unbroken[1].items():
         np.testing.assert_allclose(first[name], expected, atol=1e-4, err_msg=name)
     assert small.scores(tmp_path / "run") == small.scores(unbroken[0])
+
+
+def test_a_stored_run_of_a_module_resumes(unbroken, tmp_path):
+    copy = shutil.copytree(Path(__file__).with_name("stored_module_run"), tmp_path / "run")
+    assert latest_step(copy) == 4
+    for name, array in own.noisy_run(copy, compute={"fsdp": 2}).items():
+        np.testing.assert_allclose(array, unbroken[1][name], atol=1e-4, err_msg=name)

@@ -20,7 +20,6 @@ from siglip_jax.train import forward
 from siglip_jax.train.config.schema import OptimizerConfig
 from siglip_jax.train.feed.feed import _class_offsets
 from siglip_jax.train.forward import step_key
-from siglip_jax.train.loop import Run
 from siglip_jax.train.networks import choice
 from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.optimizer import make_optimizer
@@ -39,10 +38,8 @@ def embed(plan, weights, batch, key):
     return forward.embed(plan, plan.network.build(weights, plan.compute), batch, key)
 
 
-def before_step(plan, state, batch, step, last_size):
-    run = Run(plan, None, state, step, batch_size=last_size)
-    values = plan.objective.lead.before_step(run, batch)
-    return run.state.with_values(values)
+def before_step(plan, *arguments):
+    return plan.objective.lead.before_step(plan, *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +65,7 @@ def test_bias_policies(fresh, changes, step, last_size, expected):
     plan = make_plan(changes | {"loss.match_repeats": False})
     plan, (state, batch) = dataclasses.replace(plan, starts_with_bias="init" in changes), fresh
     if step == 0:
-        state = state.with_values(plan.objective.lead.starting_values(state.weights))
+        state = create_state(plan, jax.device_get(state.weights))
     state = before_step(plan, state, batch, step, last_size)
     assert float(state.weights["bias"]) == pytest.approx(expected)
 

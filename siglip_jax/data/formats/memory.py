@@ -59,12 +59,10 @@ class InMemory(IndexedSource):
     def signature(self) -> Iterator[bytes]:
         """The pictures of a sample, and its texts; of a list, all the texts."""
         yield repr(self.size).encode()
-        for record in self.sample(SIGNED):
-            try:
-                yield repr(content_id(record.read())).encode()
-            except BadImage:
-                yield b"no picture"
-            yield _signed_texts(record)
+        for part in (_signed_picture, _signed_texts):
+            first, again = (list(map(part, self.sample(SIGNED))) for _ in range(2))
+            # What a dataset augments at random says nothing of whether it has changed.
+            yield from first if first == again else ()
         if isinstance(self.dataset, list | tuple):
             yield from map(_signed_texts, self.records())
 
@@ -162,6 +160,13 @@ class InMemory(IndexedSource):
         if probed.numeric and not isinstance(self.dataset, list | tuple):
             return probed
         return Labels(set(filter(None, labels(np.arange(self.size)))))
+
+
+def _signed_picture(record: Record) -> bytes:
+    try:
+        return repr(content_id(record.read())).encode()
+    except BadImage:
+        return b"no picture"
 
 
 def _signed_texts(record: Record) -> bytes:

@@ -6,20 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
 from siglip_jax.data.arrays import Batches, open_dataset
 from siglip_jax.data.config import DataConfig
-from siglip_jax.data.records import Source
 from siglip_jax.errors import require
+from siglip_jax.inference import Model
 from siglip_jax.train import hooks as own_hooks
-from siglip_jax.train.config.plugins import construct, described_term, find
-from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.config.plugins import construct, described_hook, described_term, find
+from siglip_jax.train.config.schema import ModelChoice, TrainConfig
 from siglip_jax.train.config.user_optimizer import adapted
 from siglip_jax.train.config.values import as_list
 from siglip_jax.train.config_file import flatten, from_settings
 from siglip_jax.train.folder.inputs import Inputs
 from siglip_jax.train.hooks.hook import Hook
-from siglip_jax.train.networks.start import starting_point
+from siglip_jax.train.networks.module_start import ModuleStart
+from siglip_jax.train.networks.start import Configured, Loaded, Start, fine_tuning
 from siglip_jax.train.objectives.objective import Objective
 
 
@@ -30,13 +32,13 @@ class Arguments:
         keys = {key: value for key, value in keys.items() if value is not None}
         require(not keys.get("from_python"), "this config records a call of `fit`; make that call")
         preprocessing = keys.pop("image_size", None), keys.pop("tokenizer", None)
-        self.start = starting_point(model, *preprocessing)
+        self.start = _starting_point(model, *preprocessing)
         self._datasets, keys["data"] = _data_section(data)
         self.optimizer, keys["optimizer"] = _optimizer_section(optimizer)
         self.hooks = list(map(_hook, as_list(hooks)))
         self._chose_batch_size, terms = "batch_size" in keys, as_list(keys.get("objective"))
         keys["objective"] = list(map(described_term, terms))
-        keys["hooks"] = list(filter(_is_named, as_list(hooks)))
+        keys["hooks"] = list(map(described_hook, as_list(hooks)))
         settings = self.start.settings(flatten({k: _as_dict(v) for k, v in keys.items()}))
         if self.optimizer:
             settings = {k: v for k, v in settings.items() if not k.startswith("optimizer.")}
@@ -50,16 +52,33 @@ class Arguments:
             key: open_dataset(dataset, config.data, self.start.reads_files, self.start.tokenizer)
             for key, dataset in self._datasets.items()
         }
-        train: Source | None = opened.get("source")
+        train, size = opened.get("source"), config.batch_size
+        inputs = Inputs(config, train, opened.get("eval_source"), self.start.origin)
         if isinstance(train, Batches):
             size = train.rows * jax.process_count()
-            is_same = not self._chose_batch_size or config.batch_sizes == {size}
-            require(is_same, f"the iterator gives batches of {size}: leave batch_size unset")
-            config = dataclasses.replace(config, batch_size=size, batch_ramp={})
-        elif train and train.size and not self._chose_batch_size:
-            most = max(2, train.size - train.size % jax.device_count())
-            config = dataclasses.replace(config, batch_size=min(config.batch_size, most))
-        return config, Inputs(config, train, opened.get("eval_source"), self.start.origin)
+            is_same = not (self._chose_batch_size and config.batch_size != size)
+            require(is_same and not config.batch_ramp, f"the iterator gives only batches of {size}")
+        elif inputs.whole.size and not self._chose_batch_size:
+            pairs = int(inputs.whole.size * (1 - max(inputs.sources.fractions)))
+            size = min(size, max(2, pairs - pairs % jax.device_count()))
+        return dataclasses.replace(config, batch_size=size), inputs
+
+
+def _starting_point(model: Any, image_size: int | None, tokenizer: Any) -> Start:
+    if isinstance(model, nnx.Module):
+        return ModuleStart(model, image_size, tokenizer)
+    require(not (image_size or tokenizer), "image_size and tokenizer are for your own module")
+    if isinstance(model, Model):
+        return Loaded(model)
+    if isinstance(model, str | os.PathLike):
+        return Configured(fine_tuning(os.fspath(model)))
+    require(
+        isinstance(model, Mapping | ModelChoice),
+        f"a {type(model).__name__} cannot be trained: give what siglip_jax.load returns, a MODEL's "
+        "name, an nnx.Module, or a config's `model` section",
+    )
+    section = dataclasses.asdict(model) if isinstance(model, ModelChoice) else dict(model)
+    return Configured(flatten({"model": section}))
 
 
 def _data_section(data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -87,10 +106,6 @@ def _as_dict(section: Any) -> Any:
     """Unlike `dataclasses.asdict`, it copies no dataset."""
     fields = vars(section) if dataclasses.is_dataclass(section) else section
     return dict(fields) if isinstance(fields, Mapping) else section
-
-
-def _is_named(entry: Any) -> bool:
-    return isinstance(entry.get("hook") if isinstance(entry, Mapping) else entry, str)
 
 
 def _hook(entry: Any) -> Any:

@@ -11,12 +11,11 @@ from siglip_jax.train.config.plugins import construct, find
 from siglip_jax.train.objectives import Contrastive, Distillation, Pairwise, Sigmoid, Softmax, Term
 
 # The keys, types and defaults that the two built-in losses declare.
-_TERM_KEYS = {
-    field.name: (field.name, field.type, field.default)
-    for field in (*dataclasses.fields(Sigmoid), *dataclasses.fields(Softmax))
-    if field.name not in ("weight", "function")
+_FIELDS = {
+    f.name: (f.name, f.type, f.default) for t in (Sigmoid, Softmax) for f in dataclasses.fields(t)
 }
-_TermKeys: Any = dataclasses.make_dataclass("_TermKeys", _TERM_KEYS.values(), frozen=True)
+del _FIELDS["weight"], _FIELDS["function"]
+_TermKeys: Any = dataclasses.make_dataclass("_TermKeys", _FIELDS.values(), frozen=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,28 +31,35 @@ class LossConfig(_TermKeys):
 
     def terms(self, objective: Sequence[Any] = ()) -> list[Term]:
         """Each entry is a `Term`, which stays as it is, or something to make one from. That then
-        takes those of this section's keys that it has, and is not given by the entry itself."""
-        given = {k: getattr(self, k) for k in _TERM_KEYS if getattr(self, k) != _TERM_KEYS[k][2]}
-        unused = given.keys() - {"bias", "teacher"}  # A softmax config may inherit a first bias.
-        terms: list[Term] = []
-        for entry in objective or [self.kind]:
-            if not isinstance(entry, Term):
-                kind, options = find(entry, "term", objectives)
-                if not isinstance(kind, type) and callable(kind):
-                    kind, options = Pairwise, {"function": kind, **options}
-                is_term = isinstance(kind, type) and issubclass(kind, Term)
-                require(is_term, f"the objective has {kind!r:.100}, which is no Term and no loss")
-                own = {f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given}
-                weight = {} if terms or self.label_weight == 1 else {"weight": self.label_weight}
-                entry = construct(kind, own | weight | options)
-                unused -= own.keys()
-            terms.append(entry)
-        names = " + ".join(term.name for term in terms)
-        require(not unused, f"loss.{min(unused, default='')} does not apply to the loss {names}")
+        takes those of this section's keys that it has, unless the entry itself gives them."""
+        given = {k: v for k, v in vars(self).items() if v != getattr(LossConfig, k)}
+        unused = given.keys() - {"kind", "match_repeats", "class_bias"}
+
+        def made(entry: Any) -> Term:
+            kind, options = find(entry, "term", objectives)
+            if isinstance(kind, Term) and not options:
+                return kind
+            if callable(kind) and not isinstance(kind, type):
+                kind, options = Pairwise, {"function": kind, **options}
+            is_term = isinstance(kind, type) and issubclass(kind, Term)
+            require(is_term, f"the objective has {kind!r:.100}, which is no Term and no loss")
+            keys = {field.name: field.name for field in dataclasses.fields(kind)}
+            if issubclass(kind, Contrastive | Distillation):
+                keys["weight"] = "teacher_weight" if kind is Distillation else "label_weight"
+            unused.difference_update(keys.values())
+            return construct(
+                kind, {k: given[key] for k, key in keys.items() if key in given} | options
+            )
+
+        terms = list(map(made, objective or [self.kind]))
         if self.teacher and self.teacher_weight and not _any(terms, Distillation):
-            terms.append(Distillation(self.teacher, weight=self.teacher_weight))
+            terms.append(made(Distillation))
+        names, has_bias = " + ".join(term.name for term in terms), not _any(terms, Softmax)
+        # A config may inherit these from one with another loss, or with a teacher.
+        unused -= {"teacher_weight"} if has_bias else {"teacher_weight", "bias"}
+        require(not unused, f"loss.{min(unused, default='')} does not apply to the loss {names}")
         require(any(term.weight for term in terms), "every loss has the weight 0")
-        has_bias = _any(terms, Pairwise) or not _any(terms, Contrastive)
+        has_bias |= _any(terms, Pairwise)
         require(has_bias or not _any(terms, Distillation), f"{names} has no bias, to distil with")
         return terms
 

@@ -43,6 +43,8 @@ def construct(kind: type, options: dict[str, Any]) -> Any:
         if isinstance(options.get(name), str) and "float" in str(parameter.annotation):
             with contextlib.suppress(ValueError):  # YAML reads 3e-4 as text.
                 options = options | {name: float(options[name])}
+        elif isinstance(options.get(name), str) and "Callable" in str(parameter.annotation):
+            options = options | {name: imported(options[name])}
     return kind(**options)
 
 
@@ -58,12 +60,29 @@ def described(value: Any) -> Any:
         return list(map(described, value))
     if isinstance(value, functools.partial):
         return described([value.func, *value.args, value.keywords])
-    if hasattr(value, "__qualname__"):  # Its module may be `__main__` in one launch only.
+    if isinstance(value, type):  # Its module may be `__main__` in one launch only.
         return value.__qualname__
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         return xxhash.xxh3_64_hexdigest(array.tobytes()) if array.ndim else array.item()
-    return described(type(value))
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    # As a hash, since they may include a password.
+    return (
+        f"{name} {xxhash.xxh32_hexdigest(repr(held).encode())}"
+        if (held := _constants(value))
+        else name
+    )
+
+
+def _constants(value: Any) -> list[Any]:
+    """The numbers and strings that a function closes over or defaults to, or an object holds."""
+    held = list(getattr(value := inspect.unwrap(value), "__dict__", {}).values())
+    if inspect.isfunction(value):
+        held = list(value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # Its variable is not assigned yet.
+                held.append(cell.cell_contents)
+    return [described(item) for item in held if np.isscalar(item) or isinstance(item, np.ndarray)]
 
 
 def described_term(term: Any) -> Any:
@@ -71,6 +90,14 @@ def described_term(term: Any) -> Any:
         return described(term)
     fixed = {field.name for field in dataclasses.fields(term) if not field.init}
     return described({"term": type(term)} | {k: v for k, v in vars(term).items() if k not in fixed})
+
+
+def described_hook(hook: Any) -> Any:
+    """Two lambdas are told apart by their lines."""
+    is_lambda = getattr(hook, "__name__", "") == "<lambda>"
+    return (
+        f"{described(hook)}, line {hook.__code__.co_firstlineno}" if is_lambda else described(hook)
+    )
 
 
 def imported(path: str) -> Any:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 import xxhash
 
+from siglip_jax.errors import UserError
 from siglip_jax.models.weights import Weights
 from siglip_jax.train.objectives.objective import SCALE_AND_BIAS
 
@@ -22,25 +23,39 @@ def program_digest(optimizer: Any, weights: dict[str, jax.ShapeDtypeStruct]) -> 
     def first_update(grads: Weights, weights: Weights, loss: jax.Array) -> Any:
         return optimizer.update(grads, optimizer.init(weights), weights, value=loss)
 
-    program = jax.jit(first_update).lower(weights, weights, 0.0).as_text()
+    try:
+        program = jax.jit(first_update).lower(weights, weights, 0.0).as_text()
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"the optimiser cannot update a flat dict of {', '.join(weights):.300} from gradients "
+            f"alone: {error!s:.300}"
+        ) from error
     return xxhash.xxh3_128_hexdigest(program.encode())
 
 
 def _without_decay_of_scale_and_bias(
     optimizer: optax.GradientTransformation,
 ) -> optax.GradientTransformationExtraArgs:
-    """Shows it t and b as zeros, since users cannot mask weights that `fit` has supplied.
+    """Users cannot mask weights that `fit` has supplied, so their decay is cancelled here.
 
-    One whose state starts from the weights, as a schedule-free one's does, must see them all.
+    Decay changes its sign with the weight, and nothing else does, so it drops out of the mean of
+    the updates at ±t and ±b. XLA computes the second update for those two alone. An optimiser whose
+    state starts from the weights, as a schedule-free one's does, is left as it is.
     """
     optimizer = optax.with_extra_args_support(optimizer)
 
+    def mean(path: Any, own: Any, mirrored: Any) -> Any:
+        is_scalar = path and getattr(path[-1], "key", None) in SCALE_AND_BIAS
+        return ((own + mirrored) / 2).astype(own.dtype) if is_scalar else own
+
     def update(grads: Weights, state: Any, weights: Weights, **extra: Any) -> tuple[Weights, Any]:
+        own = optimizer.update(grads, state, weights, **extra)
         init = jax.make_jaxpr(optimizer.init)(weights).jaxpr
         read = {id(x) for used in (*(e.invars for e in init.eqns), init.outvars) for x in used}
-        if read.isdisjoint(map(id, init.invars)):
-            weights = {k: w * 0 if k in SCALE_AND_BIAS else w for k, w in weights.items()}
-        return optimizer.update(grads, state, weights, **extra)
+        if not read.isdisjoint(map(id, init.invars)):
+            return own
+        mirrored = {name: -w if name in SCALE_AND_BIAS else w for name, w in weights.items()}
+        return jax.tree.map_with_path(mean, own, optimizer.update(grads, state, mirrored, **extra))
 
     return optax.GradientTransformationExtraArgs(optimizer.init, update)
 

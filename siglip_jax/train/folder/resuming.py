@@ -127,7 +127,7 @@ def refuse_replaced(
 
 
 def is_finished(folder: RunFolder, config: TrainConfig, step: int) -> bool:
-    """Also if the config's own hooks have ended it early, as they would again."""
+    """Also if the same hooks have ended it early, as they would again."""
     if not (step and folder.report.exists()):
         return False
     stored = load_config(folder.config) if config.hooks else None

@@ -36,7 +36,7 @@ class Checkpointer(Hook):
                 self._check_lock()
             for hook in run.hooks:
                 hook.flush(run)
-            run.state = run.state.with_values(run.plan.objective.lead.before_saving(run, run.batch))
+            run.state = run.plan.objective.lead.before_saving(run.plan, run.state, run.batch)
             progress = {"batch_size": run.batch_size, "positions": self._feed.positions()}
             self._checkpoints.save(run.step, run.state.weights, _named_arrays(run.state), progress)
             self._saved = run.step

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from siglip_jax.sharding import gather_json
+from siglip_jax.sharding import failing_together, gather_json
 from siglip_jax.train.hooks.hook import Hook, Row
 from siglip_jax.train.hooks.recorder import Recorder, as_numbers
 from siglip_jax.train.loop import Run
@@ -20,7 +20,13 @@ class FunctionHook(Hook):
     def after_step(self, run: Run) -> bool:
         self._recorder.read(run)
         row = run.history[-1] if run.history and run.history[-1]["step"] == run.step else {}
-        answer = self._function(run.step, row | as_numbers(run.metrics))
+        metrics = row | as_numbers(run.metrics)
+        try:
+            with failing_together():
+                answer = self._function(run.step, metrics)
+        except Exception as error:  # A slip in a hook should not cost the steps so far.
+            run.ending, run.failure = True, error
+            return False
         # A function that ends in a call, as in `lambda ...: file.write(...)`, asks for nothing.
         is_true = np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and bool(answer)
         return any(gather_json(is_true))

@@ -4,18 +4,17 @@ import contextlib
 import math
 import threading
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from siglip_jax.errors import UserError
+from siglip_jax.train.feed.feed import Feed
 from siglip_jax.train.hooks.hook import Hook, Row
 from siglip_jax.train.loop import Run
+from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.objectives.term import Metrics
 from siglip_jax.train.sizing.throughput import Peak
-
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.feed import Feed
 
 # Enough for fp16's loss scale to fall from its highest value to 1.
 MAX_SKIPPED_IN_A_ROW = 30
@@ -55,13 +54,13 @@ class _Step(NamedTuple):
 class Recorder(Hook):
     """It comes first among the hooks, and calls their `on_log`."""
 
-    def __init__(self, feed: "Feed"):
+    def __init__(self, feed: Feed):
         self._feed = feed
         self._last: _Step | None = None
         self._is_read = True
 
     def start(self, run: Run) -> None:
-        self._peak = Peak(run.plan) if run.plan.network.counts_flops else None
+        self._peak = Peak(run.plan) if isinstance(run.plan.network, Towers) else None
         self._called = time.perf_counter()
         self._start_interval(self._called)
 
@@ -81,7 +80,7 @@ class Recorder(Hook):
     def flush(self, run: Run) -> None:
         self.read(run)
         if run.stopped_early and self._last and not self._last.finish:  # The last step has a row.
-            self._log(run, self._last, time.perf_counter())
+            self._log(run, self._last)
 
     def read(self, run: Run) -> None:
         """Waits for the last step, and logs it if it is due."""
@@ -92,20 +91,22 @@ class Recorder(Hook):
         self._pairs += step.batch_size
         self._flops += step.flops
         if step.finish:
-            self._log(run, step, step.finish.time())
+            self._log(run, step)
 
-    def _log(self, run: Run, step: _Step, finished: float) -> None:
+    def _log(self, run: Run, step: _Step) -> None:
+        row: Row = {"step": step.number, "loss": None} | as_numbers(step.metrics)
+        finished = step.finish.time() if step.finish else time.perf_counter()
         # A busy host may have noticed the step before only after this one.
         seconds = finished - (self._started if self._started < finished else step.earliest)
         # The host waits for a batch while the devices are a step behind, so it has its own clock.
         input_wait = (self._feed.seconds_waited - self._waited) / (time.perf_counter() - self._read)
-        row: Row = {"step": step.number, "loss": None} | as_numbers(step.metrics)
         row |= {"batch_size": step.batch_size, "memory_mib": step.memory_bytes / 2**20}
         row |= {"pairs_per_second": self._pairs / seconds, "input_wait": input_wait}
         if self._peak:
             row["mfu"] = self._peak.utilisation(self._flops / seconds, run.metrics["loss"])
         for hook in run.hooks:
             hook.on_log(run, row)
+            row |= {name: value.item() for name, value in row.items() if hasattr(value, "item")}
         run.history.append({k: v if math.isfinite(v) else None for k, v in row.items()})
         was_scored = any(name.startswith("eval/") for name in row)
         self._start_interval(time.perf_counter() if was_scored else finished)

@@ -1,7 +1,7 @@
 """A user's own NNX module as a network to train."""
 
 import functools
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def with_arrays(state: nnx.State, arrays: dict[str, Any]) -> nnx.State:
     """`state` with those of `arrays` that it has a place for, each in the type that it had."""
 
     def replaced(path: Any, old: Any) -> Any:
-        return arrays[name].astype(old.dtype) if (name := _name(path)) in arrays else old
+        return arrays[name].astype(jnp.result_type(old)) if (name := _name(path)) in arrays else old
 
     return jax.tree.map_with_path(replaced, state)
 
@@ -36,14 +36,15 @@ def with_arrays(state: nnx.State, arrays: dict[str, Any]) -> nnx.State:
 class UserModule:
     """Its floating-point arrays are trained and stored in float32, whatever it computes in."""
 
-    counts_flops: ClassVar[bool] = False  # XLA would count a scanned layer once.
-
     def __init__(self, module: nnx.Module, example: dict[Tower, Any]):
         """`example` holds a few rows of each tower's input."""
         self._graph, state = nnx.split(module)
         self._state = jax.eval_shape(lambda: state)
         arrays = {name: jax.eval_shape(_widened, x) for name, x in named_arrays(module).items()}
         self._parameters = {n for n in named_arrays(module, nnx.Param) if _is_float(arrays[n])}
+        require(
+            not hasattr(module, "objective"), "rename the model's `objective`: terms use that name"
+        )
         for name in SCALE_AND_BIAS:
             require(
                 not hasattr(module, name)
@@ -60,12 +61,12 @@ class UserModule:
     def is_parameter(self, name: str) -> bool:
         return name in self._parameters
 
-    def build(self, weights: Weights, compute: Compute) -> nnx.Module:
+    def build(self, weights: Weights, compute: Compute, key: Array | None = None) -> nnx.Module:
         if compute.mesh and compute.mesh.shape["fsdp"] > 1:
             # Left to itself, XLA would split the activations to suit the sharded weights.
             weights = lax.with_sharding_constraint(weights, whole_sharding(compute.mesh))
         state = with_arrays(self._state, weights)
-        return nnx.merge(self._graph, _reseeded(state, jax.random.key(0)))
+        return nnx.merge(self._graph, _reseeded(state, jax.random.key(0) if key is None else key))
 
     def encode(
         self, model: nnx.Module, tower: Tower, inputs: Any, keys: Keys, valid: Array | None = None
@@ -89,20 +90,20 @@ class UserModule:
         return embeddings, running
 
     def step_flops(self, plan: Any, batch: Any) -> float:
-        return 0
+        return 0  # XLA's own count takes a scanned layer once.
 
     def _checked_width(self, example: dict[Tower, Any]) -> int:
         def embedded(tower: Tower, weights: Weights, inputs: Any) -> Array:
             return self.encode(self.build(weights, Compute()), tower, inputs, None)[0]
 
-        widths = set()
+        shapes, widths = functools.partial(jax.tree.map, lambda x: list(x.shape)), set()
         for tower, inputs in example.items():
             result = jax.eval_shape(functools.partial(embedded, tower), self.shapes, inputs)
             rows, shape = len(jax.tree.leaves(inputs)[0]), list(getattr(result, "shape", []))
             require(
                 len(shape) == 2 and shape[0] == rows,
-                f"encode_{tower} must give one array of [rows, width], but for {rows} rows it "
-                f"gave {jax.tree.map(lambda x: list(x.shape), result)}",
+                f"encode_{tower} must give one array of [rows, width], but for {shapes(inputs)} it "
+                f"gave {shapes(result)}; if the items are batches already, pass iter(data)",
             )
             widths.add(shape[1])
         require(len(widths) == 1, f"the image and text embeddings differ in width: {widths}")

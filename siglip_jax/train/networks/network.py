@@ -1,6 +1,6 @@
 """What the step asks of the model that it trains."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 from flax import nnx
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 class Network(Protocol):
     """A model without its arrays. Those are flat and named, and include "log_scale" and "bias"."""
 
-    counts_flops: ClassVar[bool]
-
     @property
     def width(self) -> int:
         """Of the embeddings."""
@@ -34,7 +32,8 @@ class Network(Protocol):
     def is_parameter(self, name: str) -> bool:
         """Whether an array can be trained, as a running mean cannot."""
 
-    def build(self, weights: Weights, compute: Compute) -> nnx.Module: ...
+    def build(self, weights: Weights, compute: Compute, key: Array | None = None) -> nnx.Module:
+        """`key` seeds any random streams that the module keeps."""
 
     def encode(
         self, model: Any, tower: "Tower", inputs: Any, keys: Keys, valid: Array | None = None
@@ -46,4 +45,4 @@ class Network(Protocol):
         """
 
     def step_flops(self, plan: "Plan", batch: "Batch") -> float:
-        """0 unless it `counts_flops`."""
+        """0 if they cannot be counted."""

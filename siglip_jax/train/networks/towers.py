@@ -1,7 +1,7 @@
 """The library's own towers as a network to train."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Towers:
-    counts_flops: ClassVar[bool] = True
     config: ModelConfig
 
     @property
@@ -37,7 +36,7 @@ class Towers:
     def is_parameter(self, name: str) -> bool:
         return "/running_" not in name
 
-    def build(self, weights: Weights, compute: Compute) -> SigLIP:
+    def build(self, weights: Weights, compute: Compute, key: Array | None = None) -> SigLIP:
         return build(self.config, weights, compute)
 
     def encode(

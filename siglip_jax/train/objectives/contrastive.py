@@ -14,10 +14,10 @@ from siglip_jax.train.objectives.term import Term
 
 if TYPE_CHECKING:
     from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.loop import Run
     from siglip_jax.train.plan import Plan
+    from siglip_jax.train.state import TrainState
 
-Values = dict[str, float]  # new values for "log_scale" or "bias"
+Values = dict[str, float]  # for "log_scale" or "bias"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,16 @@ class Contrastive(Term):
             return {}
         return {"log_scale": math.log(self.scale or self.DEFAULT_SCALE)}
 
-    def before_step(self, run: "Run", batch: "Batch") -> Values:
-        if self.scale_policy == "dynamic" and run.step % self.policy_every == 0:
-            return {"log_scale": -math.log(measure(_temperature, run.plan, run.state, batch))}
-        return {}
+    def before_step(
+        self, plan: "Plan", state: "TrainState", batch: "Batch", step: int, last_size: int | None
+    ) -> "TrainState":
+        """`step` steps are finished, and the last had a batch of `last_size`."""
+        if self.scale_policy != "dynamic" or step % self.policy_every:
+            return state
+        return state.with_scalar("log_scale", -math.log(measure(_temperature, plan, state, batch)))
 
-    def before_saving(self, run: "Run", batch: "Batch") -> Values:
-        return {}
+    def before_saving(self, plan: "Plan", state: "TrainState", batch: "Batch") -> "TrainState":
+        return state
 
     def resets_before(self, step: int) -> int:
         """How often t or b has been set from outside the optimiser, which is no cause for alarm."""
@@ -71,9 +74,9 @@ class Contrastive(Term):
         return {name: float(read_model(str(self.teacher))[1][name])}
 
 
-def calibrated_bias(run: "Run", batch: "Batch") -> float:
+def calibrated_bias(plan: "Plan", state: "TrainState", batch: "Batch") -> float:
     """The b at which the sigmoid loss of `batch` has no gradient with respect to it."""
-    return float(measure(_calibrated_bias, run.plan, run.state, batch))
+    return float(measure(_calibrated_bias, plan, state, batch))
 
 
 def _calibrated_bias(_: "Plan", *batch: Array, **pairing: Any) -> Array:

@@ -59,7 +59,7 @@ class Objective:
     ) -> tuple[Array, Metrics, Weights]:
         """The loss, what to log, and new values for the arrays that are not trained."""
         weights, key = state.weights, step_key(state)
-        model = plan.network.build(weights, plan.compute)
+        model = plan.network.build(weights, plan.compute, jax.random.fold_in(key, 2**31 - 1))
         images, texts, carried = embed(plan, model, batch, key)
         scale, total, metrics = jnp.exp(weights["log_scale"]), jnp.float32(0), Metrics()
         for number, (name, term) in enumerate(self.terms.items()):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -16,7 +17,8 @@ from siglip_jax.train.objectives.term import TermInput, TermOutput
 
 if TYPE_CHECKING:
     from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.loop import Run
+    from siglip_jax.train.plan import Plan
+    from siglip_jax.train.state import TrainState
 
 ROOT_OFFSET = 5e-4
 
@@ -34,6 +36,12 @@ class Pairwise(Contrastive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(
+            callable(self.function)
+            and "return_gradient_sums" in signature(self.function).parameters,
+            f"{self.name} lacks the signature of sigmoid_loss: wrap a function of (logits, match) "
+            "in losses.pair_loss, or write a Term",
+        )
         is_finite = not isinstance(self.bias, float) or math.isfinite(self.bias)
         require(is_finite, "loss.bias must be finite")
         require(
@@ -72,35 +80,36 @@ class Pairwise(Contrastive):
         constant = 0.0 if self.bias == "none" else self.bias
         return values | ({"bias": constant} if isinstance(constant, int | float) else {})
 
-    def before_step(self, run: "Run", batch: "Batch") -> Values:
-        values, size = super().before_step(run, batch), len(batch.valid)
-        if run.batch_size is None:
-            run.state = run.state.with_values(values)  # b is calibrated for the new t.
-            return self._first_bias(run, batch)
-        if self.bias_policy == "reset" and run.step % self.policy_every == 0:
-            return values | {"bias": _prior(run, batch, size)}
-        if size != run.batch_size and self.bias != "none":
-            shift = _prior(run, batch, size) - _prior(run, batch, run.batch_size)
-            return values | {"bias": float(run.state.weights["bias"]) + shift}
-        return values
+    def before_step(
+        self, plan: "Plan", state: "TrainState", batch: "Batch", step: int, last_size: int | None
+    ) -> "TrainState":
+        state, size = super().before_step(plan, state, batch, step, last_size), len(batch.valid)
+        if last_size is None:
+            return self._with_first_bias(plan, state, batch)
+        if self.bias_policy == "reset" and step % self.policy_every == 0:
+            return state.with_scalar("bias", _prior(plan, batch, size))
+        if size != last_size and self.bias != "none":
+            shift = _prior(plan, batch, size) - _prior(plan, batch, last_size)
+            return state.with_scalar("bias", float(state.weights["bias"]) + shift)
+        return state
 
     def resets_before(self, step: int) -> int:
         is_reset = self.bias_policy == "reset"
         return step // self.policy_every if is_reset else super().resets_before(step)
 
-    def _first_bias(self, run: "Run", batch: "Batch") -> Values:
+    def _with_first_bias(self, plan: "Plan", state: "TrainState", batch: "Batch") -> "TrainState":
         """Where it depends on the first batch."""
-        start = "calibrated" if self.bias is None and not run.plan.starts_with_bias else self.bias
+        start = "calibrated" if self.bias is None and not plan.starts_with_bias else self.bias
         if start not in ("calibrated", "prior"):
-            return {}
-        prior = _prior(run, batch, len(batch.valid))
-        root = calibrated_bias(run, batch) if start == "calibrated" else math.nan
+            return state
+        prior = _prior(plan, batch, len(batch.valid))
+        root = calibrated_bias(plan, state, batch) if start == "calibrated" else math.nan
         # Exactly at the root the gradient is rounding noise. Adam would turn that into a whole
         # step, in a direction that depends on the number of devices.
-        return {"bias": root - ROOT_OFFSET if math.isfinite(root) else prior}
+        return state.with_scalar("bias", root - ROOT_OFFSET if math.isfinite(root) else prior)
 
 
-def _prior(run: "Run", batch: "Batch", size: int) -> float:
+def _prior(plan: "Plan", batch: "Batch", size: int) -> float:
     """The prior for batches of `size` in which pairs repeat as often as they do in `batch`."""
 
     def whole(array: Array) -> np.ndarray:
@@ -109,7 +118,7 @@ def _prior(run: "Run", batch: "Batch", size: int) -> float:
     images = whole(batch.ids)[whole(batch.valid)]
     texts = whole(batch.ids if batch.text_ids is None else batch.text_ids)[whole(batch.text_mask)]
     rate = 0.0  # of matches, among the pairs other than each image and its own caption
-    if run.plan.config.loss.match_repeats:
+    if plan.config.loss.match_repeats:
         either = sum(_equal_pairs(images[:, column], texts[:, column]) for column in (0, 1))
         matches = either - _equal_pairs(images, texts)
         rate = (matches - len(images)) / max(1, len(images) * (len(texts) - 1))

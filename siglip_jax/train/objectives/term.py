@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax import Array
@@ -50,6 +50,11 @@ class Term:
 
     def __post_init__(self) -> None:
         require(0 <= self.weight < math.inf, "the weight of a loss must be 0 or more")
+        for field in fields(self):  # The constructor would silently put the inherited default back.
+            is_declared = getattr(type(self), field.name, field.default) is field.default
+            require(
+                is_declared, f"to set {field.name}, make {type(self).__name__} a frozen dataclass"
+            )
         check_choices(self, "loss")
 
     @property
