@@ -12,6 +12,7 @@ from siglip_jax.checkpoints.runs import all_checkpoints, latest_step, read_run
 from siglip_jax.cli.main import main
 from siglip_jax.storage import Path
 from tests.bucket.server import Server, upload
+from tests.bucket.settings import QUICK_TO_COMPILE
 from tests.data.corpus import write_scene_shards
 from tests.train import small
 from tests.train.hosts import run_hosts
@@ -26,7 +27,7 @@ SETTINGS = {
     "steps": 24,
     "checkpoint_every": 8,
     "compute.fsdp": 2,
-    "loss.bias": -3,  # Calibrating it would be one more program for each process to compile.
+    **QUICK_TO_COMPILE,
 }
 OUTAGE_SECONDS = 120
 

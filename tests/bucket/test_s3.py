@@ -12,6 +12,7 @@ from siglip_jax.data.sources import fingerprint, open_source
 from siglip_jax.storage import Path, bucket, outages
 from siglip_jax.storage.blocks import BLOCK
 from tests.bucket.server import upload
+from tests.bucket.settings import QUICK_TO_COMPILE
 from tests.bucket.test_sources import PAIRS, uploaded
 from tests.data import corpus
 from tests.data.corpus import WRITERS, read_pairs
@@ -115,7 +116,7 @@ def test_a_run_trains_on_it_and_scores_and_embeds_it(tmp_path, s3, capsys):
     upload(shards := corpus.write_scene_shards(tmp_path / "shards", 3, 16), s3)
     run = str(tmp_path / "run")
     changes = {"steps": 2, "data.source": f"{s3}/{{0..1}}.tar", "data.eval_source": f"{s3}/2.tar"}
-    changes["loss.bias"] = -3  # which spares compiling its calibration
+    changes |= QUICK_TO_COMPILE
     assert main(["train", "quickstart", "--workdir", run, *small.flags(changes)]) == 0
     capsys.readouterr()
     printed = []

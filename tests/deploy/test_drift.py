@@ -34,6 +34,8 @@ FIXTURES = Path(__file__).with_name("stored")
 MODEL = FIXTURES / "model"
 DRIFT = 3
 
+pytestmark = pytest.mark.xdist_group("drift")  # so that only one worker embeds the scenes
+
 
 @functools.cache
 def model():
