@@ -16,17 +16,28 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 
+# XLA splits a program to compile it on many cores, which costs more in all than it saves on two.
+if jax.__version_info__[:2] == (0, 10):
+    _flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{_flags} --xla_cpu_parallel_codegen_split_count=1"
+
 SMALL_MODELS = (
     "ablation/",
     "bucket/",
     "checkpoints/test_other_models",
     "checkpoints/test_stored",
+    "deploy/test_embed",
     "deploy/test_export",
+    "deploy/test_index",
+    "deploy/test_stored",
+    "deploy/test_triton",
+    "docs/",
     "evaluation/",
     "inference/test_classify",
     "inference/test_model",
     "inference/test_saving",
     "models/",
+    "test_",
     "trackers/",
     "train/",
 )
