@@ -26,8 +26,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--accept_changes", action="store_true", help="resume although the data or a model changed"
     )
-    own = "workdir", "dry_run", "target", "print_config", "accept_changes"
-    args, overrides = parse_with_overrides(parser, argv, own)
+    args, overrides = parse_with_overrides(parser, argv)
 
     from siglip_jax.train.config_file import load_config, to_yaml
 
