@@ -2,7 +2,7 @@
 
 from siglip_jax.ablation.config import Ablation
 from siglip_jax.ablation.report import check_report_paths, write_report
-from siglip_jax.ablation.results import Result, read_results
+from siglip_jax.ablation.results import Result, read_result
 from siglip_jax.ablation.runner import run_trials
 from siglip_jax.checkpoints.files import check_version, read_json, write_json
 from siglip_jax.errors import UserError
@@ -18,7 +18,7 @@ def ablate(ablation: Ablation, workdir: PathLike, job: int = 0, jobs: int = 1) -
     workdir = Path(workdir)
     _claim(workdir)
     run_trials(ablation.trials[job::jobs], workdir)
-    results = read_results(ablation, workdir)
+    results = [read_result(trial, workdir) for trial in ablation.trials]
     write_report(ablation, results, workdir)
     return results
 

@@ -5,7 +5,7 @@ import io
 import statistics
 from typing import Any, NamedTuple
 
-from siglip_jax.ablation.config import Ablation, Trial
+from siglip_jax.ablation.config import Trial
 from siglip_jax.checkpoints.files import read_json
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import caution, flattened
@@ -43,10 +43,6 @@ def is_finished(trial: Trial, workdir: Path) -> bool:
         return False  # Launching it will say why.
 
 
-def read_results(ablation: Ablation, workdir: Path) -> list[Result]:
-    return [_read_result(trial, workdir) for trial in ablation.trials]
-
-
 def by_variant(results: list[Result]) -> dict[str, list[Result]]:
     names = dict.fromkeys(result.variant for result in results)
     return {name: [result for result in results if result.variant == name] for name in names}
@@ -76,7 +72,7 @@ def to_csv(results: list[Result]) -> str:
     return text.getvalue()
 
 
-def _read_result(trial: Trial, workdir: Path) -> Result:
+def read_result(trial: Trial, workdir: Path) -> Result:
     if not is_finished(trial, workdir):
         failure = failure_file(trial, workdir)
         status = f"failed: {failure.read_text()}" if failure.exists() else "pending"
