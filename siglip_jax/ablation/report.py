@@ -1,7 +1,9 @@
 """An ablation's `results.csv`, `report.html`, and each of its charts in `plots/`."""
 
+import statistics
+
 from siglip_jax.ablation.config import Ablation
-from siglip_jax.ablation.results import Result, by_variant, mean_and_spread, to_csv
+from siglip_jax.ablation.results import Result, by_variant, to_csv
 from siglip_jax.pages.charts import chart
 from siglip_jax.pages.templates import render_page, write_page
 from siglip_jax.storage import Path
@@ -35,17 +37,21 @@ CURVES = {
 
 def summary(results: list[Result]) -> list[list[str]]:
     """A table with its headings: mean ± standard deviation over seeds, for each variant."""
-
-    def cell(runs: list[Result], figure: str) -> str:
-        _, factor, style = COLUMNS[figure]
-        values = mean_and_spread(runs, figure) or ()
-        return " ± ".join(format(factor * v, style) for v in values if v is not None) or "–"
-
     table = [["Variant", "Seeds", *(heading for heading, *_ in COLUMNS.values())]]
     for variant, runs in by_variant(results).items():
         seeds = f"{sum(bool(run.rows) for run in runs)}/{len(runs)}"
-        table.append([variant, seeds, *(cell(runs, figure) for figure in COLUMNS)])
+        table.append([variant, seeds, *(_cell(runs, figure) for figure in COLUMNS)])
     return table
+
+
+def _cell(runs: list[Result], figure: str) -> str:
+    """Over the seeds that finished. The spread is the sample standard deviation."""
+    _, factor, style = COLUMNS[figure]
+    values = [run.figures[figure] for run in runs if figure in run.figures]
+    if not values:
+        return "–"
+    mean = f"{factor * statistics.fmean(values):{style}}"
+    return f"{mean} ± {factor * statistics.stdev(values):{style}}" if len(values) > 1 else mean
 
 
 def cautions(results: list[Result]) -> list[str]:

@@ -48,14 +48,6 @@ def by_variant(results: list[Result]) -> dict[str, list[Result]]:
     return {name: [result for result in results if result.variant == name] for name in names}
 
 
-def mean_and_spread(results: list[Result], figure: str) -> tuple[float, float | None] | None:
-    """Over the seeds that finished. The spread is the sample standard deviation."""
-    values = [result.figures[figure] for result in results if figure in result.figures]
-    if not values:
-        return None
-    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
-
-
 def to_csv(results: list[Result]) -> str:
     """One row for each run."""
 
