@@ -27,25 +27,19 @@ class _File:
     seeds: list[int] = dataclasses.field(default_factory=lambda: [0, 1, 2])
 
 
-class TrainingData:
-    """Opens each training source on demand, and once for all the trials that share it."""
-
-    def __init__(self) -> None:
-        self._opened: dict[str, Inputs] = {}
-
-    def inputs(self, config: TrainConfig) -> Inputs:
-        key = repr((config.data, config.eval_config, config.eval_limit, model_names(config)))
-        if key not in self._opened:
-            self._opened[key] = Inputs(config)
-        return self._opened[key]
-
-
 class Trial(NamedTuple):
     """One seed of one variant."""
 
     variant: str
     config: TrainConfig
-    data: TrainingData
+    opened: dict[str, Inputs]  # one for the whole ablation
+
+    def inputs(self, config: TrainConfig) -> Inputs:
+        """Opens each training source on demand, and once for all the trials that share it."""
+        key = repr((config.data, config.eval_config, config.eval_limit, model_names(config)))
+        if key not in self.opened:
+            self.opened[key] = Inputs(config)
+        return self.opened[key]
 
     def folder(self, workdir: Path) -> Path:
         name = re.sub(r"[^\w.=+-]+", "_", self.variant).strip("._") or "_"
@@ -67,7 +61,7 @@ def load_ablation(name: str, overrides: Mapping[str, Any] | None = None) -> Abla
         raise UserError(f"{name} varies {min(fixed)}, so it cannot be set for all runs")
     base = find_config(file.base, beside=path)
     trials = []
-    data = TrainingData()
+    opened: dict[str, Inputs] = {}
     for seed, (variant, changes) in itertools.product(dict.fromkeys(file.seeds), variants.items()):
         settings = {**flatten(file.settings), **changes, **overrides, "seed": seed}
         try:
@@ -75,7 +69,7 @@ def load_ablation(name: str, overrides: Mapping[str, Any] | None = None) -> Abla
             config.loss.terms(config.objective)  # which imports any that are the user's
         except UserError as error:
             raise UserError(f"variant {variant!r}: {error}") from None
-        trials.append(Trial(variant, config, data))
+        trials.append(Trial(variant, config, opened))
     if not trials or len({trial.folder(path) for trial in trials}) < len(trials):
         raise UserError(
             f"{path} needs a seed, and variants whose names differ in a letter or digit"

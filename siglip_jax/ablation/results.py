@@ -37,7 +37,7 @@ def is_finished(trial: Trial, workdir: Path) -> bool:
         return False
     try:
         config = resuming.as_begun(folder, trial.config)
-        found = resuming.assess(folder, config, trial.data.inputs(config))
+        found = resuming.assess(folder, config, trial.inputs(config))
         return resuming.is_finished(folder, found.config, found.step) and not found.outdated
     except (UserError, OSError):
         return False  # Launching it will say why.
