@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import safetensors.numpy
 
-from siglip_jax.checkpoints.files import check_version, parsing, read_json, write_json
+from siglip_jax.checkpoints.files import parsing, read_versioned, write_json
 from siglip_jax.deploy.drift.sample import MIN_PAIRS, Sample
 from siglip_jax.errors import require
 from siglip_jax.storage import Path, PathLike
@@ -34,9 +34,8 @@ def read_reference(folder: PathLike) -> Reference:
         (folder / HEADER).exists() and (folder / ARRAYS).exists(),
         f"{folder} holds no drift reference; make one with `siglip drift fit`",
     )
-    header = read_json(folder / HEADER)
+    header = read_versioned(folder / HEADER, FORMAT_VERSION)
     with parsing(folder / HEADER):
-        check_version(folder / HEADER, header, FORMAT_VERSION)
         names = {key: str(header[key]) for key in ("model", "fingerprint", "source")}
     with parsing(folder / ARRAYS):
         arrays = safetensors.numpy.load((folder / ARRAYS).read_bytes())
