@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from siglip_jax.errors import UserError
-from siglip_jax.storage import is_remote
+from siglip_jax.storage import PathLike, is_remote
 from siglip_jax.storage.lock import lock_file
 from siglip_jax.storage.ownership import check_empty
 
@@ -122,7 +122,7 @@ class Index:
 
 
 @contextlib.contextmanager
-def read_index(folder: str | os.PathLike[str]) -> Iterator[Index]:
+def read_index(folder: PathLike) -> Iterator[Index]:
     """Open the index as the last finished `siglip embed` left it."""
     folder = _local(folder)
     if not (folder / DATABASE).is_file():
@@ -136,7 +136,7 @@ def read_index(folder: str | os.PathLike[str]) -> Iterator[Index]:
 
 
 @contextlib.contextmanager
-def write_index(folder: str | os.PathLike[str], header: Header) -> Iterator[Index]:
+def write_index(folder: PathLike, header: Header) -> Iterator[Index]:
     """Open or start the index in `folder`, as its only writer."""
     check_index_folder(folder)
     folder = Path(folder)
@@ -156,13 +156,13 @@ def write_index(folder: str | os.PathLike[str], header: Header) -> Iterator[Inde
         yield Index(database, header)
 
 
-def check_index_folder(folder: str | os.PathLike[str]) -> None:
+def check_index_folder(folder: PathLike) -> None:
     """Refuses a folder that holds something, but no index."""
     if not (_local(folder) / DATABASE).exists():
         check_empty(folder, but_for=[LOCK])
 
 
-def _local(folder: str | os.PathLike[str]) -> Path:
+def _local(folder: PathLike) -> Path:
     if is_remote(folder):
         raise UserError(f"an index must be on a local disk, not at {folder}; copy it afterwards")
     return Path(folder)

@@ -6,11 +6,10 @@ from siglip_jax.checkpoints.exports import is_export
 from siglip_jax.errors import require
 from siglip_jax.inference.exported import THREADS_NEED_ONNX, ExportedModel
 from siglip_jax.inference.model import Model
+from siglip_jax.storage import PathLike
 
 
-def load(
-    name: str | os.PathLike[str], *, dtype: str = "float32", threads: int | None = None
-) -> Model:
+def load(name: PathLike, *, dtype: str = "float32", threads: int | None = None) -> Model:
     """Open a Hugging Face name, a run folder, an export, or a checkpoint in a known format.
 
     Args:
