@@ -9,7 +9,7 @@ from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.errors import UserError, require
 from siglip_jax.inference.extras import require_extra
 from siglip_jax.inference.model import Model
-from siglip_jax.inference.runtime import Runtime, example_input
+from siglip_jax.inference.runtime import Runtime
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.storage.reading import local_copy
 
@@ -44,7 +44,7 @@ class ExportedModel(Model):
         return self.manifest.fingerprint
 
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        pixels, row = np.asarray(pixels), example_input(self.spec.config, "image")
+        pixels, row = np.asarray(pixels), self.spec.config.image.example()
         require(
             not len(pixels) or (pixels.dtype, pixels.shape[1:]) == (row.dtype, row.shape),
             f"pixels are {pixels.dtype}{list(pixels.shape)}; this export takes uint8 "

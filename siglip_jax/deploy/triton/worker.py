@@ -17,7 +17,6 @@ from siglip_jax.deploy.triton.service import COUNTERS, Service
 from siglip_jax.deploy.triton.settings import Settings
 from siglip_jax.errors import UserError, require
 from siglip_jax.inference import load
-from siglip_jax.inference.runtime import example_input
 from siglip_jax.storage import Path
 from siglip_jax.workers.cores import core_count
 
@@ -49,7 +48,7 @@ def _start(handshake: dict[str, Any]) -> Service:
         os.environ.update(gpu_environment(int(args["model_instance_device_id"])))
     model = load(export, threads=threads if is_onnx else None)
     # Both towers are open, and known to work, before Triton says that it is ready.
-    model.embed_pixels(example_input(model.spec.config, "image")[np.newaxis])
+    model.embed_pixels(model.spec.config.image.example()[np.newaxis])
     model.embed_texts([""])
     return Service(model, settings, threads)
 
