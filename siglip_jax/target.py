@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -84,13 +83,10 @@ class Target:
         client: Any = xla_client.make_cpu_client(num_devices=self.count)
         return client.devices()
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
+    def tracing(self) -> contextlib.AbstractContextManager:
         """JAX asks for this machine's cuDNN before it traces a call that will run on another's."""
-        with mock.patch.object(
-            cudnn, "check_cudnn_version", return_value=90_000 + 100 * CUDNN_MINOR
-        ):
-            yield
+        version = 90_000 + 100 * CUDNN_MINOR
+        return mock.patch.object(cudnn, "check_cudnn_version", return_value=version)
 
     @property
     def compiler_options(self) -> dict[str, Any]:
