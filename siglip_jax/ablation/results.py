@@ -5,7 +5,7 @@ import io
 import statistics
 from typing import Any, NamedTuple
 
-from siglip_jax.ablation.config import Ablation, Trial
+from siglip_jax.ablation.config import Trial
 from siglip_jax.checkpoints.files import read_json
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import caution, flattened
@@ -37,27 +37,15 @@ def is_finished(trial: Trial, workdir: Path) -> bool:
         return False
     try:
         config = resuming.as_begun(folder, trial.config)
-        found = resuming.assess(folder, config, trial.data.inputs(config))
+        found = resuming.assess(folder, config, trial.inputs(config))
         return resuming.is_finished(folder, found.config, found.step) and not found.outdated
     except (UserError, OSError):
         return False  # Launching it will say why.
 
 
-def read_results(ablation: Ablation, workdir: Path) -> list[Result]:
-    return [_read_result(trial, workdir) for trial in ablation.trials]
-
-
 def by_variant(results: list[Result]) -> dict[str, list[Result]]:
     names = dict.fromkeys(result.variant for result in results)
     return {name: [result for result in results if result.variant == name] for name in names}
-
-
-def mean_and_spread(results: list[Result], figure: str) -> tuple[float, float | None] | None:
-    """Over the seeds that finished. The spread is the sample standard deviation."""
-    values = [result.figures[figure] for result in results if figure in result.figures]
-    if not values:
-        return None
-    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
 def to_csv(results: list[Result]) -> str:
@@ -76,7 +64,7 @@ def to_csv(results: list[Result]) -> str:
     return text.getvalue()
 
 
-def _read_result(trial: Trial, workdir: Path) -> Result:
+def read_result(trial: Trial, workdir: Path) -> Result:
     if not is_finished(trial, workdir):
         failure = failure_file(trial, workdir)
         status = f"failed: {failure.read_text()}" if failure.exists() else "pending"
