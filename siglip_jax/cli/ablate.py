@@ -15,7 +15,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--workdir", metavar="DIR", required=True, help="resumed if it has runs")
     parser.add_argument("--jobs", type=positive, default=1, help="how many jobs share the runs")
     parser.add_argument("--job", type=int, default=0, help="which of them this is, from 0")
-    args, overrides = parse_with_overrides(parser, argv)
+    args, overrides = parse_with_overrides(parser, argv, ("workdir", "jobs", "job"))
     if not 0 <= args.job < args.jobs:
         raise UserError(f"--job must be at least 0 and below --jobs, which is {args.jobs}")
 

@@ -6,7 +6,7 @@ from siglip_jax.errors import UserError
 
 
 def parse_with_overrides(
-    parser: argparse.ArgumentParser, argv: list[str]
+    parser: argparse.ArgumentParser, argv: list[str], own_options: tuple[str, ...]
 ) -> tuple[argparse.Namespace, dict[str, str]]:
     """The command's own arguments, and every other `--key value` or `--key=value`."""
     parser.usage = "%(prog)s CONFIG [--workdir DIR] [--any.config.key VALUE ...]"
@@ -15,7 +15,7 @@ def parse_with_overrides(
     words = iter(argv)
     for word in words:
         key, has_value, value = word.removeprefix("--").partition("=")
-        if not word.startswith("--") or f"--{key}" in parser._option_string_actions:
+        if not word.startswith("--") or key in ("help", *own_options):
             own.append(word)
             continue
         value = value if has_value else next(words, "--")

@@ -26,7 +26,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--accept_changes", action="store_true", help="resume although the data or a model changed"
     )
-    args, overrides = parse_with_overrides(parser, argv)
+    own = "workdir", "dry_run", "target", "print_config", "accept_changes"
+    args, overrides = parse_with_overrides(parser, argv, own)
 
     from siglip_jax.train.config_file import load_config, to_yaml
 
