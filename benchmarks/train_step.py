@@ -27,7 +27,7 @@ def our_steps(args):
     from siglip_jax.train.config.schema import ComputeConfig, OptimizerConfig, TrainConfig
     from siglip_jax.train.feed.batch import abstract_batch
     from siglip_jax.train.sizing.dry_run import plan_for
-    from siglip_jax.train.sizing.throughput import peak_flops
+    from siglip_jax.train.sizing.throughput import peak_flops, step_flops
     from siglip_jax.train.state import create_state, place
     from siglip_jax.train.step import jit_step
 
@@ -50,7 +50,7 @@ def our_steps(args):
         for _ in range(steps):
             state, _ = step(state, batch)
         jax.block_until_ready(state)
-        floor = plan.network.step_flops(plan, batch) / peak_flops_once()
+        floor = step_flops(plan, batch) / peak_flops_once()
         return {"on_cpu": on_cpu, "batch_size": config.batch_size, "floor": floor}
 
     peak_flops_once = functools.cache(functools.partial(peak_flops, plan))

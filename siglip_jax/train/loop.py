@@ -15,6 +15,7 @@ from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.hooks.hook import Hook, Row
 from siglip_jax.train.objectives.term import Metrics
 from siglip_jax.train.plan import Plan
+from siglip_jax.train.sizing.throughput import step_flops
 from siglip_jax.train.state import TrainState
 from siglip_jax.train.step import jit_step, memory_needs
 
@@ -52,7 +53,7 @@ def run_steps(run: Run, feed: Feed) -> None:
             kind = plan.config.patch_drop, *(array.shape for array in jax.tree.leaves(batch))
             if kind not in compiled:
                 step = jit_step(plan).lower(state, batch).compile()
-                compiled[kind] = step, sum(memory_needs(step)), plan.network.step_flops(plan, batch)
+                compiled[kind] = step, sum(memory_needs(step)), step_flops(plan, batch)
             step, run.step_bytes, run.step_flops = compiled[kind]
             run.state, run.metrics = step(state, batch)
             run.step, run.batch, run.batch_size = run.step + 1, batch, len(batch.valid)

@@ -69,7 +69,7 @@ def test_no_flops_are_counted_that_the_step_does_not_compute(model, method):
     batch = abstract_batch(plan, MODELS[model])
     jaxpr = jax.make_jaxpr(functools.partial(gradients, plan))(abstract_state(plan), batch).jaxpr
     needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    assert 0.8 < plan.network.step_flops(plan, batch) / products(needed) <= 1.001
+    assert 0.8 < throughput.step_flops(plan, batch) / products(needed) <= 1.001
 
 
 class Loss:

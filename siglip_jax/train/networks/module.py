@@ -69,7 +69,7 @@ class UserModule:
         return nnx.merge(self._graph, _reseeded(state, jax.random.key(0) if key is None else key))
 
     def encode(
-        self, model: nnx.Module, tower: Tower, inputs: Any, keys: Keys, valid: Array | None = None
+        self, model: nnx.Module, tower: str, inputs: Any, keys: Keys, valid: Array | None = None
     ) -> tuple[Array, Weights]:
         graph, state = nnx.split(model)
         key = (
@@ -88,9 +88,6 @@ class UserModule:
             if name in before and array is not before[name] and name not in self._parameters
         }
         return embeddings, running
-
-    def step_flops(self, plan: Any, batch: Any) -> float:
-        return 0  # XLA's own count takes a scanned layer once.
 
     def _checked_width(self, example: dict[Tower, Any]) -> int:
         def embedded(tower: Tower, weights: Weights, inputs: Any) -> Array:

@@ -1,6 +1,6 @@
 """What the step asks of the model that it trains."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import jax
 from flax import nnx
@@ -9,11 +9,6 @@ from jax import Array
 from siglip_jax.models.config import Compute
 from siglip_jax.models.layers import Keys
 from siglip_jax.models.weights import Weights
-
-if TYPE_CHECKING:
-    from siglip_jax.inference.runtime import Tower
-    from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.plan import Plan
 
 
 class Network(Protocol):
@@ -36,13 +31,10 @@ class Network(Protocol):
         """`key` seeds any random streams that the module keeps."""
 
     def encode(
-        self, model: Any, tower: "Tower", inputs: Any, keys: Keys, valid: Array | None = None
+        self, model: Any, tower: str, inputs: Any, keys: Keys, valid: Array | None = None
     ) -> tuple[Array, Weights]:
         """Embeddings by what `build` gave, and any new running statistics.
 
         With `keys`, one for each row, dropout applies. With `valid`, which marks the rows that are
         not padding, batch norms use the batch's own statistics.
         """
-
-    def step_flops(self, plan: "Plan", batch: "Batch") -> float:
-        """0 if they cannot be counted."""

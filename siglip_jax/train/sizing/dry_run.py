@@ -23,6 +23,7 @@ from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.objectives.objective import Objective
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.sizing.collectives import Transfer, transfers
+from siglip_jax.train.sizing.throughput import step_flops
 from siglip_jax.train.state import abstract_state, with_shardings
 from siglip_jax.train.step import jit_step, memory_needs
 
@@ -63,7 +64,7 @@ def dry_run(config: TrainConfig, target: Target | None = None) -> Needs:
         plan=plan,
         parameters=_count(state.weights),
         trained_parameters=_count(plan.trained(state.weights)),
-        step_flops=plan.network.step_flops(plan, batch),
+        step_flops=step_flops(plan, batch),
         fused_attention="__cudnn$fmha" in step.as_text(),
         resident_bytes=_bytes_per_device((state, batch, kept)),
     )

@@ -1,4 +1,4 @@
-"""How much arithmetic the devices could do."""
+"""How much arithmetic a step does, and how much the devices could do."""
 
 import time
 
@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from siglip_jax.models.flops import image_flops, input_flops, text_flops
 from siglip_jax.models.layers import precision_for
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.plan import Plan
 
 # Small products fit between the interruptions of a busy machine, and large ones fill a large one.
@@ -15,6 +18,22 @@ SECONDS_PER_SIZE = 0.05
 LONG_ENOUGH = 0.004  # seconds for one product, beyond which a larger one is no faster
 SUSPECT_UTILISATION = 0.8  # of a measured peak: more than training reaches
 FIRST_RECHECK = 60.0  # seconds
+
+
+def step_flops(plan: Plan, batch: Batch) -> float:
+    """Each product, and each gradient of it that is needed. None is counted twice."""
+    if not isinstance(plan.network, Towers):
+        return 0  # XLA's own count takes a scanned layer once.
+    model, compute, adapters = plan.network.config, plan.compute, bool(plan.config.lora_rank)
+    passes = 2 if adapters else 3  # Under LoRA the kernels get no gradient.
+    text = passes * text_flops(model) - input_flops(model.text, compute, adapters)
+    image = 0 if plan.cached_images else image_flops(model, compute)
+    takes_adapters = any(name.startswith("image/layers/") for name in plan.network.shapes)
+    is_locked = plan.config.lock_image or (adapters and not takes_adapters)
+    if not is_locked:
+        image = passes * image - input_flops(model.image, compute, adapters)
+    loss = (2 if is_locked else 3) * 2 * len(batch.valid) * len(batch.text_mask) * model.width
+    return len(batch.valid) * image + len(batch.tokens) * text + loss
 
 
 def peak_flops(plan: Plan) -> float:
