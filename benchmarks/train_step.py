@@ -24,8 +24,9 @@ def our_steps(args):
     import numpy as np
 
     from siglip_jax.models.presets import PRESETS
-    from siglip_jax.train.config.schema import ComputeConfig, OptimizerConfig, TrainConfig
+    from siglip_jax.train.config.schema import ComputeConfig, TrainConfig
     from siglip_jax.train.feed.batch import abstract_batch
+    from siglip_jax.train.optimizer import OptimizerConfig
     from siglip_jax.train.sizing.dry_run import plan_for
     from siglip_jax.train.sizing.throughput import peak_flops, step_flops
     from siglip_jax.train.state import create_state, place

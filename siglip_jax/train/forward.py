@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +12,17 @@ from jax import Array, lax
 from siglip_jax.models.layers import Keys
 from siglip_jax.models.weights import Weights
 from siglip_jax.sharding import row_sharding
-
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.plan import Plan
-    from siglip_jax.train.state import TrainState
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
 
 
-def step_key(state: "TrainState") -> Array:
+def step_key(state: TrainState) -> Array:
     return jax.random.fold_in(jax.random.key(state.seed), state.step)
 
 
 def embed(
-    plan: "Plan", model: nnx.Module, batch: "Batch", key: Array | None
+    plan: Plan, model: nnx.Module, batch: Batch, key: Array | None
 ) -> tuple[Array, Array, Weights]:
     """The images' and the texts' embeddings, and any new running statistics.
 
@@ -44,7 +42,7 @@ def embed(
     return images, texts, running | more
 
 
-def pairing(plan: "Plan", batch: "Batch") -> dict[str, Any]:
+def pairing(plan: Plan, batch: Batch) -> dict[str, Any]:
     """The keywords that tell a loss which pairs match, and where they are."""
     has_negatives = batch.text_ids is not None
     ids = batch.ids if has_negatives or plan.config.loss.match_repeats else None
@@ -60,9 +58,7 @@ def pairing(plan: "Plan", batch: "Batch") -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def measure(
-    statistic: Callable[..., Array], plan: "Plan", state: "TrainState", batch: "Batch"
-) -> Array:
+def measure(statistic: Callable[..., Array], plan: Plan, state: TrainState, batch: Batch) -> Array:
     """`statistic(plan, images, texts, scale, **pairing)` of a batch, apart from any step."""
     model = plan.network.build(state.weights, plan.compute)
     images, texts, _ = embed(plan, model, batch, step_key(state))
@@ -77,7 +73,7 @@ def _for_each_text(keys: Keys, count: int) -> Keys:
 
 
 def _encode(
-    plan: "Plan", model: nnx.Module, tower: Any, inputs: Any, keys: Keys, valid: Array | None
+    plan: Plan, model: nnx.Module, tower: Any, inputs: Any, keys: Keys, valid: Array | None
 ) -> tuple[Array, Weights]:
     """One micro-batch at a time, with batch norms frozen if there are several.
 

@@ -2,21 +2,50 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from siglip_jax.errors import require
 from siglip_jax.models.weights import Weights
-from siglip_jax.train.config.schema import OptimizerConfig
-
-if TYPE_CHECKING:
-    from siglip_jax.train.plan import Plan
+from siglip_jax.train.config.choices import check_choices
+from siglip_jax.train.plan import Plan
 
 
-def optimizer_at(plan: "Plan", step: Array) -> tuple[Any, dict[str, Array]]:
+@dataclass(frozen=True)
+class OptimizerConfig:
+    # "auto" is Muon from scratch, and AdamW if any weights are trained already.
+    kind: Literal["auto", "adamw", "adafactor", "lion", "muon"] = "auto"
+    learning_rate: float = 1e-3
+    warmup: float = 0.05  # the fraction of all steps, at the start, in which the rate rises
+    schedule: Literal["cosine", "linear", "rsqrt", "constant"] = "cosine"  # after the warm-up
+    cooldown: float = 0.0  # the fraction, at the end, in which the rate also falls linearly to zero
+    weight_decay: float = 0.1  # times the learning rate, on kernels only
+    b1: float = 0.9
+    b2: float = 0.95
+    clip_norm: float = 1.0
+    # By default, a pretrained image tower beside new weights gets 0.1 of the rate and no decay.
+    image_lr_factor: float | None = None
+    text_lr_factor: float = 1.0
+    decay_image: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_choices(self, "optimizer")
+        for name in ("learning_rate", "weight_decay", "image_lr_factor", "text_lr_factor"):
+            value = getattr(self, name) or 0
+            require(0 <= value < math.inf, f"optimizer.{name} must be 0 or more")
+        for name in ("b1", "b2"):
+            require(0 <= getattr(self, name) < 1, f"optimizer.{name} must be from 0 to below 1")
+        for name in ("warmup", "cooldown"):
+            require(0 <= getattr(self, name) <= 1, f"optimizer.{name} is a fraction, from 0 to 1")
+        require(self.clip_norm > 0, "optimizer.clip_norm must be positive")
+
+
+def optimizer_at(plan: Plan, step: Array) -> tuple[Any, dict[str, Array]]:
     """The optimiser for `step`, and what there is to log about it.
 
     The configured one takes its rate from outside its state, so a resumed run can change length.

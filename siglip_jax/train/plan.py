@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optax
 from jax.sharding import AbstractMesh, Mesh
@@ -11,18 +11,20 @@ from jax.sharding import AbstractMesh, Mesh
 from siglip_jax.errors import require
 from siglip_jax.hardware import Chip, local_chip
 from siglip_jax.models.config import Compute
-from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.networks.network import Network
-from siglip_jax.train.objectives.objective import Objective
+
+if TYPE_CHECKING:  # Both hold terms, and a term's methods take a plan.
+    from siglip_jax.train.config.schema import TrainConfig
+    from siglip_jax.train.objectives.objective import Objective
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """All that the compiled step depends on. It needs no data and no weights."""
 
-    config: TrainConfig
+    config: "TrainConfig"
     network: Network
-    objective: Objective
+    objective: "Objective"
     mesh: Mesh | AbstractMesh
     chip: Chip = dataclasses.field(default_factory=local_chip)
     optimizer: optax.GradientTransformation | None = None  # in place of `config.optimizer`

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,7 @@ from siglip_jax.models.lora import init_adapters
 from siglip_jax.models.weights import Weights
 from siglip_jax.sharding import on_host, table_sharding, weight_sharding
 from siglip_jax.train.optimizer import optimizer_at
-
-if TYPE_CHECKING:
-    from siglip_jax.train.plan import Plan
+from siglip_jax.train.plan import Plan
 
 SMALL_MODEL = 10_000_000  # parameters
 
@@ -38,13 +36,13 @@ class TrainState(NamedTuple):
         return self._replace(weights=self.weights | new)
 
 
-def abstract_state(plan: "Plan") -> TrainState:
+def abstract_state(plan: Plan) -> TrainState:
     """Shapes, types and shardings."""
     create = functools.partial(_create, plan)
     return with_shardings(plan, jax.eval_shape(create, plan.network.shapes, 0))
 
 
-def create_state(plan: "Plan", given: Mapping[str, Any]) -> TrainState:
+def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
     """A state at step 0 with the `given` weights, and fresh ones for the rest."""
     shapes = with_shardings(plan, plan.network.shapes)
     given = {**on_host(given), **plan.objective.lead.starting_values(given)}
@@ -65,7 +63,7 @@ def place(value: Any, like: Any) -> Array:
     return jax.make_array_from_callback(like.shape, like.sharding, lambda index: array[index])
 
 
-def with_shardings(plan: "Plan", shapes: Any) -> Any:
+def with_shardings(plan: Plan, shapes: Any) -> Any:
     """For weights by name, or a tree that holds such, as an optimiser's moments do."""
 
     def sharded(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
@@ -76,7 +74,7 @@ def with_shardings(plan: "Plan", shapes: Any) -> Any:
     return jax.tree.map_with_path(sharded, shapes)
 
 
-def _create(plan: "Plan", given: Weights, seed: Array) -> TrainState:
+def _create(plan: Plan, given: Weights, seed: Array) -> TrainState:
     config = plan.config
     init_key, adapter_key = jax.random.split(jax.random.key(~seed))  # `seed` itself is the steps'
     weights = given if len(given) == len(plan.network.shapes) else plan.network.init(init_key)

@@ -17,12 +17,11 @@ from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig
 from siglip_jax.train import forward
-from siglip_jax.train.config.schema import OptimizerConfig
 from siglip_jax.train.feed.feed import _class_offsets
 from siglip_jax.train.forward import step_key
 from siglip_jax.train.networks import choice
 from siglip_jax.train.networks.towers import Towers
-from siglip_jax.train.optimizer import make_optimizer
+from siglip_jax.train.optimizer import OptimizerConfig, make_optimizer
 from siglip_jax.train.state import create_state
 from siglip_jax.train.trainer import train
 from tests.losses import reference

@@ -17,12 +17,11 @@ from jax.sharding import Mesh
 from siglip_jax import losses
 from siglip_jax.models.config import BertConfig, ModelConfig, ResNetConfig
 from siglip_jax.sharding import MIN_SHARDED_SIZE
-from siglip_jax.train.config.schema import OptimizerConfig
 from siglip_jax.train.config_file import load_config
 from siglip_jax.train.feed.batch import abstract_batch, with_shared_captions
 from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.objectives import sigmoid
-from siglip_jax.train.optimizer import learning_rate, make_optimizer
+from siglip_jax.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
 from siglip_jax.train.sizing.collectives import transfers
 from siglip_jax.train.state import abstract_state, create_state
 from siglip_jax.train.step import gradients, jit_step

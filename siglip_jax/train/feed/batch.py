@@ -1,15 +1,13 @@
 """A global batch as the step takes it."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from siglip_jax.models.config import ModelConfig
 from siglip_jax.sharding import row_sharding
-
-if TYPE_CHECKING:
-    from siglip_jax.train.plan import Plan
+from siglip_jax.train.plan import Plan
 
 
 class Batch(NamedTuple):
@@ -35,7 +33,7 @@ class Batch(NamedTuple):
         return len(self.text_mask) // len(self.valid)
 
 
-def with_shared_captions(plan: "Plan", batch: Batch) -> Batch:
+def with_shared_captions(plan: Plan, batch: Batch) -> Batch:
     """A host's batch with each distinct caption once, if that halves the text tower's work.
 
     Several hosts would have to agree on a shape at every step, and dropout makes captions differ.
@@ -52,7 +50,7 @@ def with_shared_captions(plan: "Plan", batch: Batch) -> Batch:
     return batch._replace(tokens=distinct, caption_rows=rows.astype(np.int32))
 
 
-def abstract_batch(plan: "Plan", model: ModelConfig) -> Batch:
+def abstract_batch(plan: Plan, model: ModelConfig) -> Batch:
     """Without `extras`."""
     config, side = plan.config, model.image.size
     negatives = config.data.negatives_per_picture if config.data.negative_column else 0

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from jax import Array
 
 from siglip_jax.errors import require
 from siglip_jax.losses import calibrate_bias, dynamic_temperature
+from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.forward import measure
 from siglip_jax.train.objectives.term import Term
-
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.plan import Plan
-    from siglip_jax.train.state import TrainState
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
 
 Values = dict[str, float]  # for "log_scale" or "bias"
 
@@ -52,14 +50,14 @@ class Contrastive(Term):
         return {"log_scale": math.log(self.scale or self.DEFAULT_SCALE)}
 
     def before_step(
-        self, plan: "Plan", state: "TrainState", batch: "Batch", step: int, last_size: int | None
-    ) -> "TrainState":
+        self, plan: Plan, state: TrainState, batch: Batch, step: int, last_size: int | None
+    ) -> TrainState:
         """`step` steps are finished, and the last had a batch of `last_size`."""
         if self.scale_policy != "dynamic" or step % self.policy_every:
             return state
         return state.with_scalar("log_scale", -math.log(measure(_temperature, plan, state, batch)))
 
-    def before_saving(self, plan: "Plan", state: "TrainState", batch: "Batch") -> "TrainState":
+    def before_saving(self, plan: Plan, state: TrainState, batch: Batch) -> TrainState:
         return state
 
     def resets_before(self, step: int) -> int:
@@ -67,23 +65,22 @@ class Contrastive(Term):
         return step // self.policy_every if self.scale_policy == "dynamic" else 0
 
     def _teachers(self, name: str) -> Values:
-        from siglip_jax.checkpoints.formats import (
-            read_model,  # The step runs without its libraries.
-        )
+        # Imported here, since the step runs without its libraries.
+        from siglip_jax.checkpoints.formats import read_model
 
         return {name: float(read_model(str(self.teacher))[1][name])}
 
 
-def calibrated_bias(plan: "Plan", state: "TrainState", batch: "Batch") -> float:
+def calibrated_bias(plan: Plan, state: TrainState, batch: Batch) -> float:
     """The b at which the sigmoid loss of `batch` has no gradient with respect to it."""
     return float(measure(_calibrated_bias, plan, state, batch))
 
 
-def _calibrated_bias(_: "Plan", *batch: Array, **pairing: Any) -> Array:
+def _calibrated_bias(_: Plan, *batch: Array, **pairing: Any) -> Array:
     return calibrate_bias(*batch, **pairing)
 
 
-def _temperature(plan: "Plan", images: Array, texts: Array, _: Array, **pairing: Any) -> Array:
+def _temperature(plan: Plan, images: Array, texts: Array, _: Array, **pairing: Any) -> Array:
     first = plan.objective.lead.scale
     base = 1 / first if isinstance(first, int | float) else 0.07
     return dynamic_temperature(images, texts, base=base, **pairing)

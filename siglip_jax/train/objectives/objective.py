@@ -1,7 +1,6 @@
 """The objective of a run: the weighted sum of its terms."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,14 @@ from jax import Array
 from siglip_jax.errors import require
 from siglip_jax.models.layers import under
 from siglip_jax.models.weights import Weights
+from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.forward import embed, pairing, step_key
 from siglip_jax.train.objectives.contrastive import Contrastive
 from siglip_jax.train.objectives.pairwise import Pairwise
 from siglip_jax.train.objectives.sigmoid import Sigmoid
 from siglip_jax.train.objectives.term import Metrics, Term, TermInput, TermOutput
-
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.plan import Plan
-    from siglip_jax.train.state import TrainState
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
 
 SCALE_AND_BIAS = ("log_scale", "bias")
 
@@ -47,16 +44,14 @@ class Objective:
         """Whether the optimiser trains an array that it `owns`."""
         return self.lead.learns(name) if name in SCALE_AND_BIAS else name.split("/")[2] == "weights"
 
-    def init(self, plan: "Plan", weights: Weights, key: Array) -> Weights:
+    def init(self, plan: Plan, weights: Weights, key: Array) -> Weights:
         own: Weights = {}
         for number, (name, term) in enumerate(self.terms.items()):
             own |= _named(name, "weights", term.init_weights(plan, jax.random.fold_in(key, number)))
             own |= _named(name, "state", term.init_state(plan, weights))
         return own
 
-    def loss(
-        self, plan: "Plan", state: "TrainState", batch: "Batch"
-    ) -> tuple[Array, Metrics, Weights]:
+    def loss(self, plan: Plan, state: TrainState, batch: Batch) -> tuple[Array, Metrics, Weights]:
         """The loss, what to log, and new values for the arrays that are not trained."""
         weights, key = state.weights, step_key(state)
         model = plan.network.build(weights, plan.compute, jax.random.fold_in(key, 2**31 - 1))

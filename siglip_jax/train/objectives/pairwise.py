@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import signature
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array
@@ -12,13 +12,11 @@ from jax import Array
 from siglip_jax.errors import require
 from siglip_jax.losses import prior_bias
 from siglip_jax.sharding import gather_arrays, own_rows
+from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.objectives.contrastive import Contrastive, Values, calibrated_bias
 from siglip_jax.train.objectives.term import TermInput, TermOutput
-
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.plan import Plan
-    from siglip_jax.train.state import TrainState
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
 
 ROOT_OFFSET = 5e-4
 
@@ -81,8 +79,8 @@ class Pairwise(Contrastive):
         return values | ({"bias": constant} if isinstance(constant, int | float) else {})
 
     def before_step(
-        self, plan: "Plan", state: "TrainState", batch: "Batch", step: int, last_size: int | None
-    ) -> "TrainState":
+        self, plan: Plan, state: TrainState, batch: Batch, step: int, last_size: int | None
+    ) -> TrainState:
         state, size = super().before_step(plan, state, batch, step, last_size), len(batch.valid)
         if last_size is None:
             return self._with_first_bias(plan, state, batch)
@@ -97,7 +95,7 @@ class Pairwise(Contrastive):
         is_reset = self.bias_policy == "reset"
         return step // self.policy_every if is_reset else super().resets_before(step)
 
-    def _with_first_bias(self, plan: "Plan", state: "TrainState", batch: "Batch") -> "TrainState":
+    def _with_first_bias(self, plan: Plan, state: TrainState, batch: Batch) -> TrainState:
         """Where it depends on the first batch."""
         start = "calibrated" if self.bias is None and not plan.starts_with_bias else self.bias
         if start not in ("calibrated", "prior"):
@@ -109,7 +107,7 @@ class Pairwise(Contrastive):
         return state.with_scalar("bias", root - ROOT_OFFSET if math.isfinite(root) else prior)
 
 
-def _prior(plan: "Plan", batch: "Batch", size: int) -> float:
+def _prior(plan: Plan, batch: Batch, size: int) -> float:
     """The prior for batches of `size` in which pairs repeat as often as they do in `batch`."""
 
     def whole(array: Array) -> np.ndarray:

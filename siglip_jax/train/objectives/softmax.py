@@ -1,19 +1,17 @@
 """CLIP's softmax loss as a term."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from jax import Array
 
 from siglip_jax.errors import require
 from siglip_jax.losses import softmax_loss
+from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.objectives.contrastive import Contrastive, calibrated_bias
 from siglip_jax.train.objectives.term import TermInput
-
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.batch import Batch
-    from siglip_jax.train.plan import Plan
-    from siglip_jax.train.state import TrainState
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +35,7 @@ class Softmax(Contrastive):
     def learns(self, name: str) -> bool:
         return name != "bias" and super().learns(name)
 
-    def before_saving(self, plan: "Plan", state: "TrainState", batch: "Batch") -> "TrainState":
+    def before_saving(self, plan: Plan, state: TrainState, batch: Batch) -> TrainState:
         """It learns no bias. Its models get a calibrated one, so that they give probabilities and
         the sigmoid loss can carry on from them."""
         return state.with_scalar("bias", calibrated_bias(plan, state, batch))

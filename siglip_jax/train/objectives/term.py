@@ -9,11 +9,11 @@ from jax import Array
 
 from siglip_jax.errors import require
 from siglip_jax.train.config.choices import check_choices
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.plan import Plan
 
-if TYPE_CHECKING:
-    from siglip_jax.train.feed.batch import Batch
+if TYPE_CHECKING:  # The step runs without the data's libraries.
     from siglip_jax.train.feed.feed import Feed
-    from siglip_jax.train.plan import Plan
 
 Arrays = dict[str, Array]
 Metrics = dict[str, Array]  # scalars
@@ -33,7 +33,7 @@ class TermInput(NamedTuple):
     key: Array  # for this term and this step
     step: Array  # steps finished
     model: Any  # the NNX module, around the weights that are being differentiated
-    batch: "Batch"
+    batch: Batch
 
 
 class TermOutput(NamedTuple):
@@ -65,18 +65,18 @@ class Term:
     def loss(self, x: TermInput) -> Array | TermOutput:
         raise NotImplementedError
 
-    def init_weights(self, plan: "Plan", key: Array) -> Arrays:
+    def init_weights(self, plan: Plan, key: Array) -> Arrays:
         """Arrays that are trained with the model. The embeddings are `plan.network.width` wide."""
         return {}
 
-    def init_state(self, plan: "Plan", weights: Arrays) -> Arrays:
+    def init_state(self, plan: Plan, weights: Arrays) -> Arrays:
         """Arrays that `loss` carries from step to step, given the model's starting `weights`."""
         return {}
 
-    def prepare(self, plan: "Plan", feed: "Feed") -> Callable[["Batch"], Any] | None:
+    def prepare(self, plan: Plan, feed: "Feed") -> Callable[[Batch], Any] | None:
         """Called at each launch. Gives a function that makes a batch's `extra`, before the step."""
         return None
 
-    def abstract_extra(self, plan: "Plan", batch: "Batch") -> tuple[Any, Any]:
+    def abstract_extra(self, plan: Plan, batch: Batch) -> tuple[Any, Any]:
         """For a dry run: the shapes of `extra`, and of what `prepare` keeps on the devices."""
         return None, None
