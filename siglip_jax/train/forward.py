@@ -1,7 +1,6 @@
 """The forward pass: from a batch to its embeddings, in micro-batches where it is too large."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -55,15 +54,6 @@ def pairing(plan: Plan, batch: Batch) -> dict[str, Any]:
         "mesh": plan.mesh,
         "chip": plan.chip,
     }
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def measure(statistic: Callable[..., Array], plan: Plan, state: TrainState, batch: Batch) -> Array:
-    """`statistic(plan, images, texts, scale, **pairing)` of a batch, apart from any step."""
-    model = plan.network.build(state.weights, plan.compute)
-    images, texts, _ = embed(plan, model, batch, step_key(state))
-    scale = jnp.exp(state.weights["log_scale"])
-    return statistic(plan, images, texts, scale, **pairing(plan, batch))
 
 
 def _for_each_text(keys: Keys, count: int) -> Keys:

@@ -1,16 +1,19 @@
 """What the losses on logits t·x·y + b have in common: where t starts, and how it changes."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from siglip_jax.errors import require
 from siglip_jax.losses import calibrate_bias, dynamic_temperature
 from siglip_jax.train.feed.batch import Batch
-from siglip_jax.train.forward import measure
+from siglip_jax.train.forward import embed, pairing, step_key
 from siglip_jax.train.objectives.term import Term
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import TrainState
@@ -55,7 +58,7 @@ class Contrastive(Term):
         """`step` steps are finished, and the last had a batch of `last_size`."""
         if self.scale_policy != "dynamic" or step % self.policy_every:
             return state
-        return state.with_scalar("log_scale", -math.log(measure(_temperature, plan, state, batch)))
+        return state.with_scalar("log_scale", -math.log(_temperature(plan, state, batch)))
 
     def before_saving(self, plan: Plan, state: TrainState, batch: Batch) -> TrainState:
         return state
@@ -71,16 +74,21 @@ class Contrastive(Term):
         return {name: float(read_model(str(self.teacher))[1][name])}
 
 
-def calibrated_bias(plan: Plan, state: TrainState, batch: Batch) -> float:
+@functools.partial(jax.jit, static_argnames="plan")
+def calibrated_bias(plan: Plan, state: TrainState, batch: Batch) -> Array:
     """The b at which the sigmoid loss of `batch` has no gradient with respect to it."""
-    return float(measure(_calibrated_bias, plan, state, batch))
+    images, texts = _embeddings(plan, state, batch)
+    scale = jnp.exp(state.weights["log_scale"])
+    return calibrate_bias(images, texts, scale, **pairing(plan, batch))
 
 
-def _calibrated_bias(_: Plan, *batch: Array, **pairing: Any) -> Array:
-    return calibrate_bias(*batch, **pairing)
-
-
-def _temperature(plan: Plan, images: Array, texts: Array, _: Array, **pairing: Any) -> Array:
+@functools.partial(jax.jit, static_argnames="plan")
+def _temperature(plan: Plan, state: TrainState, batch: Batch) -> Array:
     first = plan.objective.lead.scale
     base = 1 / first if isinstance(first, int | float) else 0.07
-    return dynamic_temperature(images, texts, base=base, **pairing)
+    return dynamic_temperature(*_embeddings(plan, state, batch), base=base, **pairing(plan, batch))
+
+
+def _embeddings(plan: Plan, state: TrainState, batch: Batch) -> tuple[Array, Array]:
+    model = plan.network.build(state.weights, plan.compute)
+    return embed(plan, model, batch, step_key(state))[:2]

@@ -101,7 +101,7 @@ class Pairwise(Contrastive):
         if start not in ("calibrated", "prior"):
             return state
         prior = _prior(plan, batch, len(batch.valid))
-        root = calibrated_bias(plan, state, batch) if start == "calibrated" else math.nan
+        root = float(calibrated_bias(plan, state, batch)) if start == "calibrated" else math.nan
         # Exactly at the root the gradient is rounding noise. Adam would turn that into a whole
         # step, in a direction that depends on the number of devices.
         return state.with_scalar("bias", root - ROOT_OFFSET if math.isfinite(root) else prior)

@@ -38,4 +38,4 @@ class Softmax(Contrastive):
     def before_saving(self, plan: Plan, state: TrainState, batch: Batch) -> TrainState:
         """It learns no bias. Its models get a calibrated one, so that they give probabilities and
         the sigmoid loss can carry on from them."""
-        return state.with_scalar("bias", calibrated_bias(plan, state, batch))
+        return state.with_scalar("bias", float(calibrated_bias(plan, state, batch)))
