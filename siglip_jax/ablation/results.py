@@ -11,8 +11,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import caution, flattened
 from siglip_jax.storage import Path
 from siglip_jax.train.folder import resuming
-from siglip_jax.train.folder.folder import RunFolder
-from siglip_jax.train.hooks.hook import Row
+from siglip_jax.train.folder.folder import Row, RunFolder
 
 EARLY_STEPS = 100
 

@@ -20,13 +20,13 @@ from siglip_jax.train.hooks.bias_watch import BiasWatch
 from siglip_jax.train.hooks.checkpoints import Checkpointer
 from siglip_jax.train.hooks.evaluation import Evaluator, Scorer
 from siglip_jax.train.hooks.function import FunctionHook
-from siglip_jax.train.hooks.hook import Hook
+from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.hooks.metrics_file import MetricsFile
 from siglip_jax.train.hooks.profiling import Profiler
 from siglip_jax.train.hooks.progress import ProgressBar
 from siglip_jax.train.hooks.recorder import Recorder
 from siglip_jax.train.launch import Launch
-from siglip_jax.train.loop import Run, run_steps, start_hooks
+from siglip_jax.train.loop import run_steps, start_hooks
 from siglip_jax.train.networks.start import InPlace
 from siglip_jax.workers.pool import WorkersLost, worker_pool
 

@@ -28,7 +28,7 @@ from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refuse_replaced
 from siglip_jax.train.hooks.checkpoints import restore
 from siglip_jax.train.hooks.evaluation import Scorer
-from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Run
 from siglip_jax.train.networks.start import InPlace
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state

@@ -1,7 +1,6 @@
 """The training loop. All else that happens during a run is a hook."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,37 +8,10 @@ import jax
 
 from siglip_jax.sharding import failing_together
 from siglip_jax.train.cluster import is_lead_host, stop_requests
-from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.feed.feed import Feed
-from siglip_jax.train.folder.folder import RunFolder
-from siglip_jax.train.hooks.hook import Hook, Row
-from siglip_jax.train.objectives.term import Metrics
-from siglip_jax.train.plan import Plan
+from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.sizing.throughput import step_flops
-from siglip_jax.train.state import TrainState
 from siglip_jax.train.step import jit_step, memory_needs
-
-
-@dataclasses.dataclass
-class Run:
-    """Where training stands. Its arrays may still be in the making: reading one waits for it."""
-
-    plan: Plan
-    folder: RunFolder
-    state: TrainState  # Each step writes over its arrays.
-    step: int = 0  # steps finished, known without asking the device
-    history: list[Row] = dataclasses.field(default_factory=list)  # the rows logged so far
-    hooks: Sequence[Hook] = ()
-    ending: bool = False  # no further step follows in this process
-    stopped_early: bool = False  # by a hook
-    failure: Exception | None = None  # of a hook; it is raised once the run has been saved
-
-    # Of the last step:
-    batch_size: int | None = None
-    batch: Batch | None = None
-    metrics: Metrics = dataclasses.field(default_factory=dict)
-    step_bytes: int = 0  # on each device, as compiled
-    step_flops: float = 0.0
 
 
 def run_steps(run: Run, feed: Feed) -> None:

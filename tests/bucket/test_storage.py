@@ -17,8 +17,8 @@ from siglip_jax.storage import Path, lock, outages
 from siglip_jax.storage.blocks import BLOCK
 from siglip_jax.storage.writing import new_folder
 from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.hooks.hook import Run
 from siglip_jax.train.hooks.metrics_file import MetricsFile
-from siglip_jax.train.loop import Run
 
 pytestmark = pytest.mark.bucket
 LARGE = random.Random(0).randbytes(5 * BLOCK + 12345)

@@ -23,8 +23,8 @@ from siglip_jax.models.config import (
 from siglip_jax.sharding import training_mesh
 from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.hooks import Hook
+from siglip_jax.train.hooks.hook import Run
 from siglip_jax.train.hooks.recorder import Recorder
-from siglip_jax.train.loop import Run
 from siglip_jax.train.sizing import throughput
 from siglip_jax.train.state import abstract_state
 from siglip_jax.train.step import gradients

@@ -3,24 +3,34 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from siglip_jax.checkpoints.files import parsing, read_json, write_json
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.checkpoints.spec import ModelSpec
+from siglip_jax.data.splits import Splits
 from siglip_jax.errors import require
 from siglip_jax.evaluation.scores import Scores, flattened
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.storage.writing import replace_file
+from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.config_file import to_yaml
 from siglip_jax.train.folder import split_file
 from siglip_jax.train.folder.inputs import Inputs
-from siglip_jax.train.hooks.hook import Row
-
-if TYPE_CHECKING:
-    from siglip_jax.train.folder.resuming import Assessment
 
 FORMAT_VERSION = 4
+
+Row = dict[str, Any]  # one line of metrics.jsonl
+
+
+class Assessment(NamedTuple):
+    """What a launch would do in a folder."""
+
+    config: TrainConfig  # with its `steps`
+    splits: Splits
+    step: int = 0  # of the latest checkpoint
+    mended: bool = False  # The data may have changed, with the user's leave.
+    outdated: bool = False  # Scores on record are of other pairs than would be scored now.
 
 
 class RunFolder:
@@ -90,7 +100,7 @@ class RunFolder:
         """Whether no model that this run started from has been replaced, as far as is known."""
         return not (self.replaced_models(inputs) or read_json(self.identity).get("replaced"))
 
-    def begin(self, found: "Assessment", inputs: Inputs, scores_before: Scores | None) -> None:
+    def begin(self, found: Assessment, inputs: Inputs, scores_before: Scores | None) -> None:
         """Records what is about to train, and drops the results that it will outdate."""
         self.report.unlink(missing_ok=True)
         self.scores.unlink(missing_ok=True)

@@ -1,17 +1,15 @@
 """A run's report: one HTML file that needs no network and no scripts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from siglip_jax.checkpoints.files import write_json
+from siglip_jax.evaluation.evaluate import Evaluation
 from siglip_jax.evaluation.scores import COUNTS, SCORES, by_source, caution
 from siglip_jax.pages.charts import chart
 from siglip_jax.pages.templates import write_page
 from siglip_jax.storage import PathLike
+from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.hooks import bias_watch
-
-if TYPE_CHECKING:
-    from siglip_jax.evaluation.evaluate import Evaluation
-    from siglip_jax.train.folder.folder import RunFolder
 
 # Metric: title, and a line on how to read it.
 CHARTS = {
@@ -30,7 +28,7 @@ CHARTS = {
 }
 
 
-def write_results(folder: "RunFolder", evaluation: "Evaluation") -> None:
+def write_results(folder: RunFolder, evaluation: Evaluation) -> None:
     write_json(folder.scores, evaluation.scores)
     write_report(  # Last, since it marks the run as finished.
         folder.report,
@@ -48,7 +46,7 @@ def write_report(
     title: str,
     config_yaml: str,
     metrics: list[dict[str, Any]],
-    evaluation: "Evaluation | None",
+    evaluation: Evaluation | None,
     before: dict[str, Any] | None,
 ) -> None:
     """Write the report whole or not at all. `before` holds the scores before fine-tuning."""

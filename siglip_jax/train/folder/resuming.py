@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from siglip_jax.checkpoints import saved
 from siglip_jax.checkpoints.files import check_version, read_json
@@ -15,7 +15,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.config_file import as_settings, from_settings, load_config
 from siglip_jax.train.folder import split_file
-from siglip_jax.train.folder.folder import FORMAT_VERSION, RunFolder
+from siglip_jax.train.folder.folder import FORMAT_VERSION, Assessment, RunFolder
 from siglip_jax.train.folder.inputs import Inputs
 
 # Where the shipped configs have changed: for runs up to each format version, a key's value then
@@ -47,16 +47,6 @@ READING = ("data.encoding", "data.image_column", "data.text_column", "data.label
 MODEL_FILES = ("checkpoints", "model.json", "tokenizer.json", saved.FILE_NAME)
 
 logger = logging.getLogger(__name__)
-
-
-class Assessment(NamedTuple):
-    """What a launch would do in a folder."""
-
-    config: TrainConfig  # with its `steps`
-    splits: Splits
-    step: int = 0  # of the latest checkpoint
-    mended: bool = False  # The data may have changed, with the user's leave.
-    outdated: bool = False  # Scores on record are of other pairs than would be scored now.
 
 
 def as_begun(folder: RunFolder, config: TrainConfig) -> TrainConfig:

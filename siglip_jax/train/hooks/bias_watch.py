@@ -13,15 +13,11 @@ Alarms depend on the logged rows alone, so a resumed run raises the same ones.
 import logging
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 from siglip_jax.train.plan import Plan
-
-if TYPE_CHECKING:
-    from siglip_jax.train.loop import Run
 
 # A shift has lasted when it spans this many rows and steps. It is set against twice as many.
 ROWS, STEPS = 5, 40
@@ -36,7 +32,7 @@ logger = logging.getLogger(__name__)
 class BiasWatch(Hook):
     lead_host_only = True
 
-    def on_log(self, run: "Run", row: Row) -> None:
+    def on_log(self, run: Run, row: Row) -> None:
         if found := alarm(run.history, row, run.plan):
             logger.warning(describe(found))
             row |= found

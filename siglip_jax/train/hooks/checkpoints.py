@@ -10,8 +10,7 @@ from siglip_jax.checkpoints.integrity import DamagedCheckpoint
 from siglip_jax.checkpoints.saving import Checkpoints
 from siglip_jax.errors import UserError
 from siglip_jax.train.feed.feed import Feed
-from siglip_jax.train.hooks.hook import Hook
-from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import TrainState, abstract_state
 

@@ -8,9 +8,8 @@ from siglip_jax.data.splits import TRAINING_SAMPLE, Scored, Splits
 from siglip_jax.evaluation.arrays import evaluate_arrays
 from siglip_jax.evaluation.evaluate import Evaluation, evaluate
 from siglip_jax.evaluation.scores import flattened
-from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 from siglip_jax.train.hooks.recorder import Recorder
-from siglip_jax.train.loop import Run
 from siglip_jax.train.networks.mesh_model import MeshModel
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from siglip_jax.sharding import failing_together, gather_json
-from siglip_jax.train.hooks.hook import Hook, Row
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 from siglip_jax.train.hooks.recorder import Recorder, as_numbers
-from siglip_jax.train.loop import Run
 
 
 class FunctionHook(Hook):

@@ -1,11 +1,36 @@
-"""What a hook is: anything that happens during a run, other than the step itself."""
+"""What a hook is, and what it sees. Anything in a run but the step itself is a hook."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from siglip_jax.train.loop import Run
+from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.folder.folder import Row, RunFolder
+from siglip_jax.train.objectives.term import Metrics
+from siglip_jax.train.plan import Plan
+from siglip_jax.train.state import TrainState
 
-Row = dict[str, Any]  # one line of metrics.jsonl
+
+@dataclasses.dataclass
+class Run:
+    """Where training stands. Its arrays may still be in the making: reading one waits for it."""
+
+    plan: Plan
+    folder: RunFolder
+    state: TrainState  # Each step writes over its arrays.
+    step: int = 0  # steps finished, known without asking the device
+    history: list[Row] = dataclasses.field(default_factory=list)  # the rows logged so far
+    hooks: Sequence["Hook"] = ()
+    ending: bool = False  # no further step follows in this process
+    stopped_early: bool = False  # by a hook
+    failure: Exception | None = None  # of a hook; it is raised once the run has been saved
+
+    # Of the last step:
+    batch_size: int | None = None
+    batch: Batch | None = None
+    metrics: Metrics = dataclasses.field(default_factory=dict)
+    step_bytes: int = 0  # on each device, as compiled
+    step_flops: float = 0.0
 
 
 class Hook:
@@ -13,23 +38,23 @@ class Hook:
 
     lead_host_only: ClassVar[bool] = False  # for a hook that only writes or prints
 
-    def start(self, run: "Run") -> None:
+    def start(self, run: Run) -> None:
         """Before the first step of each launch. `run.step` is above 0 if the run is resuming."""
 
-    def after_step(self, run: "Run") -> bool | None:
+    def after_step(self, run: Run) -> bool | None:
         """Return True, on every host alike, to end training here.
 
         The step may still be running: reading `run.metrics` or `run.state` waits for it.
         """
         return None
 
-    def on_log(self, run: "Run", row: Row) -> None:
+    def on_log(self, run: Run, row: Row) -> None:
         """For each logged step, often while the next one runs, so that no device waits for it."""
 
-    def flush(self, run: "Run") -> None:
+    def flush(self, run: Run) -> None:
         """Before each checkpoint. A resumed run will not pass the steps so far again."""
 
-    def finish(self, run: "Run", scores: dict[str, Any]) -> None:
+    def finish(self, run: Run, scores: dict[str, Any]) -> None:
         """After the final evaluation. A run that is preempted, or fails, does not get here."""
 
     def close(self) -> None:

@@ -11,8 +11,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from siglip_jax.storage.writing import GrowingFile
-from siglip_jax.train.hooks.hook import Hook, Row
-from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 
 
 class MetricsFile(Hook):

@@ -5,8 +5,7 @@ import contextlib
 import jax
 
 from siglip_jax.storage.writing import staged
-from siglip_jax.train.hooks.hook import Hook
-from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Hook, Run
 
 WARM_UP_STEPS = 2  # Compilation and an empty input queue would dominate these.
 

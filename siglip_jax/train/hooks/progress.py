@@ -5,8 +5,7 @@ import time
 from rich import progress
 from rich.console import Console
 
-from siglip_jax.train.hooks.hook import Hook, Row
-from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 
 LINE_SECONDS = 20
 

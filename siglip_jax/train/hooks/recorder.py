@@ -10,8 +10,7 @@ import jax
 
 from siglip_jax.errors import UserError
 from siglip_jax.train.feed.feed import Feed
-from siglip_jax.train.hooks.hook import Hook, Row
-from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.objectives.term import Metrics
 from siglip_jax.train.sizing.throughput import Peak

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from siglip_jax.checkpoints.files import read_json, write_json
 from siglip_jax.errors import UserError
@@ -17,10 +17,7 @@ from siglip_jax.evaluation.scores import flattened
 from siglip_jax.inference.extras import require_extra
 from siglip_jax.storage import Path
 from siglip_jax.train.config_file import to_yaml
-from siglip_jax.train.hooks.hook import Hook, Row
-
-if TYPE_CHECKING:
-    from siglip_jax.train.loop import Run
+from siglip_jax.train.hooks.hook import Hook, Row, Run
 
 Ending = Literal["finished", "preempted", "failed"]
 
@@ -60,7 +57,7 @@ class Tracker(Hook, abc.ABC):
     def __post_init__(self) -> None:
         require_extra(self.library, self.library)
 
-    def start(self, run: "Run") -> None:
+    def start(self, run: Run) -> None:
         self._file = run.folder.path / f"{self.library}.json"
         self._stored = read_json(self._file) if self._file.exists() else {}
         self._unsent: list[Row] = []
@@ -79,10 +76,10 @@ class Tracker(Hook, abc.ABC):
                 raise UserError(f"{self.library} cannot open a run: {_one_line(error)}") from error
             self._warn(f"cannot continue the run in {self._file}: {_one_line(error)}")
 
-    def on_log(self, run: "Run", row: Row) -> None:
+    def on_log(self, run: Run, row: Row) -> None:
         self._unsent.append(row | {"_timestamp": time.time()})
 
-    def finish(self, run: "Run", scores: dict[str, Any]) -> None:
+    def finish(self, run: Run, scores: dict[str, Any]) -> None:
         final = {f"eval/{name}": float(score) for name, score in flattened(scores).items()}
         # A hook may have stopped the run at a step that was evaluated anyway.
         sent = next((row for row in run.history[-1:] if row["step"] == run.step), {})
