@@ -18,7 +18,7 @@ from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.report import write_results
 from siglip_jax.train.hooks.bias_watch import BiasWatch
 from siglip_jax.train.hooks.checkpoints import Checkpointer
-from siglip_jax.train.hooks.evaluation import Evaluator, Scorer
+from siglip_jax.train.hooks.evaluation import Evaluator
 from siglip_jax.train.hooks.function import FunctionHook
 from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.hooks.metrics_file import MetricsFile
@@ -89,7 +89,7 @@ def fit(
             if run.step < run.plan.steps and not run.stopped_early:  # A signal came.
                 launch.hand_back(run)
                 return Outcome(run.step)
-            _report(run, launch.scorer)
+            _report(run, launch.evaluator)
         launch.hand_back(run)
         return _outcome(folder, run.step)
 
@@ -109,17 +109,16 @@ def _train(
         return
     with (
         run.folder.awaiting_mended_data(BadData),
-        Feed(run.plan, launch.scorer.spec, launch.scorer.splits.train, positions) as feed,
+        Feed(run.plan, launch.evaluator.spec, launch.evaluator.splits.train, positions) as feed,
     ):
         feed.open(run.step)
         launch.begin(run, feed)
-        recorder, saver = Recorder(feed), Checkpointer(checkpoints, feed, launch.check_lock)
-        hooks = [
-            *(recorder, Evaluator(launch.scorer, recorder), BiasWatch()),
-            *(h if isinstance(h, Hook) else FunctionHook(h, recorder) for h in given_hooks),
-            *(MetricsFile(), ProgressBar(), Profiler(), saver),
-        ]
-        start_hooks(run, hooks, stack)
+        saver = Checkpointer(checkpoints, feed, launch.check_lock)
+        has_function = not all(isinstance(hook, Hook) for hook in given_hooks)
+        first = [Recorder(feed, waits_for_each_step=has_function), launch.evaluator, BiasWatch()]
+        given = [hook if isinstance(hook, Hook) else FunctionHook(hook) for hook in given_hooks]
+        last = [MetricsFile(), ProgressBar(), Profiler(), saver]
+        start_hooks(run, [*first, *given, *last], stack)
         try:
             run_steps(run, feed)
         except (BadData, WorkersLost):
@@ -129,9 +128,9 @@ def _train(
             raise
 
 
-def _report(run: Run, scorer: Scorer) -> None:
+def _report(run: Run, evaluator: Evaluator) -> None:
     logger.info("Evaluating")
-    evaluation = scorer.evaluate(run, samples=True)
+    evaluation = evaluator.evaluate(run, samples=True)
     on_lead_host(write_results, run.folder, evaluation)
     with failing_together():
         for hook in run.hooks:

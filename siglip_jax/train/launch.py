@@ -27,7 +27,7 @@ from siglip_jax.train.feed.image_cache import current_cache, may_cache
 from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refuse_replaced
 from siglip_jax.train.hooks.checkpoints import restore
-from siglip_jax.train.hooks.evaluation import Scorer
+from siglip_jax.train.hooks.evaluation import Evaluator
 from siglip_jax.train.hooks.hook import Run
 from siglip_jax.train.networks.start import InPlace
 from siglip_jax.train.plan import Plan
@@ -69,7 +69,7 @@ class Launch:
                 cached_images=may_cache(config, network.width, pictures),
                 starts_with_bias="bias" in self._given,
             )
-            self.scorer = Scorer(spec, found.splits)
+            self.evaluator = Evaluator(spec, found.splits)
             if arguments.optimizer:
                 self._check_optimizer(accept_changes)
         self._check_hosts_agree(digest)
@@ -86,7 +86,7 @@ class Launch:
             logger.info(summary)
         self._before = self._scores_before_again() if self.step and self._found.outdated else None
         if not self.step:
-            on_lead_host(folder.create, self._inputs, self.scorer.spec)
+            on_lead_host(folder.create, self._inputs, self.evaluator.spec)
             given, self._given = self._given, {}  # a second copy of the weights
             return Run(plan, folder, create_state(plan, given)), None
         logger.info("Resuming from step %d", self.step)
@@ -102,9 +102,9 @@ class Launch:
         on_lead_host(folder.begin, self._found, self._inputs, self._before)
         if run.step == 0 and config.init and config.init_text:
             logger.info("Evaluating %s", self._start.origin or config.init)
-            on_lead_host(write_json, folder.scores_before, self.scorer.evaluate(run).scores)
+            on_lead_host(write_json, folder.scores_before, self.evaluator.evaluate(run).scores)
         if feed and self.plan.cached_images:
-            model, source = self.scorer.model(run), self._found.splits.train
+            model, source = self.evaluator.model(run), self._found.splits.train
             feed.cache = current_cache(folder.image_cache, model, source, mended=self._found.mended)
 
     def hand_back(self, run: Run) -> None:
@@ -148,4 +148,4 @@ class Launch:
         if not all(gather_json(given is not None)):
             return None
         logger.info("Evaluating the starting model again, since the evaluation pairs have changed")
-        return self.scorer.evaluate(Run(plan, folder, create_state(plan, given or {}))).scores
+        return self.evaluator.evaluate(Run(plan, folder, create_state(plan, given or {}))).scores

@@ -67,6 +67,11 @@ class Plan:
             return self
         return dataclasses.replace(self, config=dataclasses.replace(config, patch_drop=0.0))
 
+    def evaluates_at(self, step: int) -> bool:
+        """Whether a step's row has scores. The last step's are in `eval.json` instead."""
+        every = self.config.eval_every
+        return bool(every and step % every == 0 and step < self.steps)
+
     def micro_batches(self, rows: int) -> int:
         """The fewest equal micro-batches that stay within `micro_batch_size`."""
         per_device = rows // self.mesh.size

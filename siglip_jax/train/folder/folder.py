@@ -61,8 +61,7 @@ class RunFolder:
     def scored_rows(self) -> list[Row]:
         """A finished run's rows, with the final scores added to the last."""
         *earlier, last = self.rows() or [{}]
-        scores = flattened(read_json(self.scores))
-        return [*earlier, last | {f"eval/{name}": score for name, score in scores.items()}]
+        return [*earlier, last | as_row(read_json(self.scores))]
 
     def read_scores_before(self) -> Scores | None:
         return read_json(self.scores_before) if self.scores_before.exists() else None
@@ -126,3 +125,7 @@ class RunFolder:
 
     def has_made_steps(self) -> bool:
         return bool(latest_step(self.path) or (self.metrics.exists() and self.metrics.read_bytes()))
+
+
+def as_row(scores: Scores) -> Row:
+    return {f"eval/{name}": score for name, score in flattened(scores).items()}

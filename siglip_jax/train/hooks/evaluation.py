@@ -7,39 +7,21 @@ from siglip_jax.data.arrays import Ready
 from siglip_jax.data.splits import TRAINING_SAMPLE, Scored, Splits
 from siglip_jax.evaluation.arrays import evaluate_arrays
 from siglip_jax.evaluation.evaluate import Evaluation, evaluate
-from siglip_jax.evaluation.scores import flattened
+from siglip_jax.train.folder.folder import as_row
 from siglip_jax.train.hooks.hook import Hook, Row, Run
-from siglip_jax.train.hooks.recorder import Recorder
 from siglip_jax.train.networks.mesh_model import MeshModel
 
 
-class Evaluator(Hook):
-    """Adds the scores to the step's row. The last step's are in `eval.json` instead."""
-
-    def __init__(self, scorer: "Scorer", recorder: Recorder):
-        self._scorer, self._recorder = scorer, recorder
-
-    def after_step(self, run: Run) -> None:
-        if _is_due(run, run.step):
-            self._recorder.read(run)  # now, before the next step writes over the weights
-
-    def on_log(self, run: Run, row: Row) -> None:
-        if _is_due(run, row["step"]):
-            scores = flattened(self._scorer.evaluate(run).scores)
-            row |= {f"eval/{name}": score for name, score in scores.items()}
-
-
-def _is_due(run: Run, step: int) -> bool:
-    every = run.plan.config.eval_every
-    return bool(every and step % every == 0 and step < run.plan.steps)
-
-
 @dataclasses.dataclass(frozen=True)
-class Scorer:
+class Evaluator(Hook):
     """Every host must make the same calls."""
 
     spec: Any
     splits: Splits
+
+    def on_log(self, run: Run, row: Row) -> None:
+        if run.plan.evaluates_at(row["step"]):
+            row |= as_row(self.evaluate(run).scores)
 
     def model(self, run: Run) -> MeshModel:
         """Good until the next step, which writes over the weights."""

@@ -7,17 +7,16 @@ import numpy as np
 
 from siglip_jax.sharding import failing_together, gather_json
 from siglip_jax.train.hooks.hook import Hook, Row, Run
-from siglip_jax.train.hooks.recorder import Recorder, as_numbers
+from siglip_jax.train.hooks.recorder import as_numbers
 
 
 class FunctionHook(Hook):
-    """Waits for each step, so that the run ends exactly where the function returns True."""
+    """The recorder waits for each step, so the run ends exactly where the function returns True."""
 
-    def __init__(self, function: Callable[[int, Row], Any], recorder: Recorder):
-        self._function, self._recorder = function, recorder
+    def __init__(self, function: Callable[[int, Row], Any]):
+        self._function = function
 
     def after_step(self, run: Run) -> bool:
-        self._recorder.read(run)
         row = run.history[-1] if run.history and run.history[-1]["step"] == run.step else {}
         metrics = row | as_numbers(run.metrics)
         try:

@@ -1,6 +1,7 @@
 """What a hook is, and what it sees. Anything in a run but the step itself is a hook."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -31,6 +32,13 @@ class Run:
     metrics: Metrics = dataclasses.field(default_factory=dict)
     step_bytes: int = 0  # on each device, as compiled
     step_flops: float = 0.0
+
+    def log(self, row: Row) -> None:
+        """Shows a row to each hook, which may add to it, and then keeps it."""
+        for hook in self.hooks:
+            hook.on_log(self, row)
+            row |= {name: value.item() for name, value in row.items() if hasattr(value, "item")}
+        self.history.append({k: v if math.isfinite(v) else None for k, v in row.items()})
 
 
 class Hook:

@@ -1,7 +1,6 @@
 """Reading each step's metrics, a step late so that no device waits, and making the logged rows."""
 
 import contextlib
-import math
 import threading
 import time
 from typing import NamedTuple
@@ -51,10 +50,10 @@ class _Step(NamedTuple):
 
 
 class Recorder(Hook):
-    """It comes first among the hooks, and calls their `on_log`."""
+    """It comes first among the hooks, so that the others find a row as soon as there is one."""
 
-    def __init__(self, feed: Feed):
-        self._feed = feed
+    def __init__(self, feed: Feed, waits_for_each_step: bool = False):
+        self._feed, self._waits = feed, waits_for_each_step
         self._last: _Step | None = None
         self._is_read = True
 
@@ -65,23 +64,23 @@ class Recorder(Hook):
 
     def after_step(self, run: Run) -> None:
         plan, loss = run.plan, run.metrics["loss"]
-        intervals = plan.config.log_every, plan.config.eval_every
-        has_row = run.step in (1, plan.steps) or any(n and run.step % n == 0 for n in intervals)
+        is_scored = plan.evaluates_at(run.step)  # now, before the next step writes over the weights
+        has_row = is_scored or run.step in (1, plan.steps) or run.step % plan.config.log_every == 0
         finish = _Finish(loss) if has_row else None
         earliest, self._called = self._called, time.perf_counter()
-        self.read(run)
+        self._read_last(run)
         size, memory, flops = run.batch_size or 0, run.step_bytes, run.step_flops
         self._last = _Step(run.step, size, memory, flops, run.metrics, finish, earliest)
         self._is_read = False
-        if loss.is_ready():  # type: ignore[attr-defined]
-            self.read(run)
+        if self._waits or is_scored or loss.is_ready():  # type: ignore[attr-defined]
+            self._read_last(run)
 
     def flush(self, run: Run) -> None:
-        self.read(run)
+        self._read_last(run)
         if run.stopped_early and self._last and not self._last.finish:  # The last step has a row.
             self._log(run, self._last)
 
-    def read(self, run: Run) -> None:
+    def _read_last(self, run: Run) -> None:
         """Waits for the last step, and logs it if it is due."""
         if (step := self._last) is None or self._is_read:
             return
@@ -103,10 +102,7 @@ class Recorder(Hook):
         row |= {"pairs_per_second": self._pairs / seconds, "input_wait": input_wait}
         if self._peak:
             row["mfu"] = self._peak.utilisation(self._flops / seconds, run.metrics["loss"])
-        for hook in run.hooks:
-            hook.on_log(run, row)
-            row |= {name: value.item() for name, value in row.items() if hasattr(value, "item")}
-        run.history.append({k: v if math.isfinite(v) else None for k, v in row.items()})
+        run.log(row)
         was_scored = any(name.startswith("eval/") for name in row)
         self._start_interval(time.perf_counter() if was_scored else finished)
 

@@ -13,10 +13,10 @@ from typing import Any, ClassVar, Literal
 
 from siglip_jax.checkpoints.files import read_json, write_json
 from siglip_jax.errors import UserError
-from siglip_jax.evaluation.scores import flattened
 from siglip_jax.inference.extras import require_extra
 from siglip_jax.storage import Path
 from siglip_jax.train.config_file import to_yaml
+from siglip_jax.train.folder.folder import as_row
 from siglip_jax.train.hooks.hook import Hook, Row, Run
 
 Ending = Literal["finished", "preempted", "failed"]
@@ -80,10 +80,9 @@ class Tracker(Hook, abc.ABC):
         self._unsent.append(row | {"_timestamp": time.time()})
 
     def finish(self, run: Run, scores: dict[str, Any]) -> None:
-        final = {f"eval/{name}": float(score) for name, score in flattened(scores).items()}
         # A hook may have stopped the run at a step that was evaluated anyway.
         sent = next((row for row in run.history[-1:] if row["step"] == run.step), {})
-        new = {name: score for name, score in final.items() if name not in sent}
+        new = {name: float(score) for name, score in as_row(scores).items() if name not in sent}
         self._results = run.step, new, run.folder.report
 
     def close(self) -> None:
