@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 import jax
 
 from siglip_jax.checkpoints.files import read_json
-from siglip_jax.checkpoints.saving import Checkpoints
 from siglip_jax.evaluation.scores import Scores
 from siglip_jax.sharding import failing_together
 from siglip_jax.storage import PathLike
 from siglip_jax.train.cluster import join_cluster, on_lead_host
 from siglip_jax.train.config.arguments import Arguments
-from siglip_jax.train.feed.feed import BadData, Feed
+from siglip_jax.train.feed.feed import BadData
 from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.report import write_results
 from siglip_jax.train.hooks.bias_watch import BiasWatch
 from siglip_jax.train.hooks.checkpoints import Checkpointer
-from siglip_jax.train.hooks.evaluation import Evaluator
 from siglip_jax.train.hooks.function import FunctionHook
 from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.hooks.metrics_file import MetricsFile
@@ -26,8 +24,7 @@ from siglip_jax.train.hooks.profiling import Profiler
 from siglip_jax.train.hooks.progress import ProgressBar
 from siglip_jax.train.hooks.recorder import Recorder
 from siglip_jax.train.launch import Launch
-from siglip_jax.train.loop import run_steps, start_hooks
-from siglip_jax.train.networks.start import InPlace
+from siglip_jax.train.loop import run_steps
 from siglip_jax.workers.pool import WorkersLost, worker_pool
 
 logger = logging.getLogger(__name__)
@@ -80,45 +77,34 @@ def fit(
         launch = Launch(arguments, folder, accept_changes, stack)
         if launch.is_finished:
             logger.info("The run in %s has finished already", folder.path)
-            if not isinstance(arguments.start, InPlace):
+            if not launch.in_place:
                 return _outcome(folder, launch.step)
-        checkpoints = stack.enter_context(Checkpoints(folder.path, config.keep_checkpoints))
-        run, positions = launch.first_state(checkpoints)
+        run = launch.first_state()
         if not launch.is_finished:
-            _train(launch, run, positions, checkpoints, arguments.hooks, stack)
+            _train(launch, run, arguments.hooks)
             if run.step < run.plan.steps and not run.stopped_early:  # A signal came.
                 launch.hand_back(run)
                 return Outcome(run.step)
-            _report(run, launch.evaluator)
+            _report(launch, run)
         launch.hand_back(run)
         return _outcome(folder, run.step)
 
 
-def _train(
-    launch: Launch,
-    run: Run,
-    positions: Any,
-    checkpoints: Checkpoints,
-    given_hooks: list[Any],
-    stack: contextlib.ExitStack,
-) -> None:
-    """Makes the steps that are left. `stack` is to close the hooks."""
+def _train(launch: Launch, run: Run, hooks: list[Any]) -> None:
+    """Makes the steps that are left."""
     if run.step == run.plan.steps:
         launch.begin(run, None)
-        start_hooks(run, [hook for hook in given_hooks if isinstance(hook, Hook)], stack)
+        launch.start_hooks(run, [hook for hook in hooks if isinstance(hook, Hook)])
         return
-    with (
-        run.folder.awaiting_mended_data(BadData),
-        Feed(run.plan, launch.evaluator.spec, launch.evaluator.splits.train, positions) as feed,
-    ):
+    with run.folder.awaiting_mended_data(BadData), launch.feed() as feed:
         feed.open(run.step)
         launch.begin(run, feed)
-        saver = Checkpointer(checkpoints, feed, launch.check_lock)
-        has_function = not all(isinstance(hook, Hook) for hook in given_hooks)
+        saver = Checkpointer(launch.checkpoints, feed, launch.check_lock)
+        has_function = not all(isinstance(hook, Hook) for hook in hooks)
         first = [Recorder(feed, waits_for_each_step=has_function), launch.evaluator, BiasWatch()]
-        given = [hook if isinstance(hook, Hook) else FunctionHook(hook) for hook in given_hooks]
+        given = [hook if isinstance(hook, Hook) else FunctionHook(hook) for hook in hooks]
         last = [MetricsFile(), ProgressBar(), Profiler(), saver]
-        start_hooks(run, [*first, *given, *last], stack)
+        launch.start_hooks(run, [*first, *given, *last])
         try:
             run_steps(run, feed)
         except (BadData, WorkersLost):
@@ -128,9 +114,9 @@ def _train(
             raise
 
 
-def _report(run: Run, evaluator: Evaluator) -> None:
+def _report(launch: Launch, run: Run) -> None:
     logger.info("Evaluating")
-    evaluation = evaluator.evaluate(run, samples=True)
+    evaluation = launch.evaluator.evaluate(run, samples=True)
     on_lead_host(write_results, run.folder, evaluation)
     with failing_together():
         for hook in run.hooks:

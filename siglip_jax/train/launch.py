@@ -28,8 +28,7 @@ from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refuse_replaced
 from siglip_jax.train.hooks.checkpoints import restore
 from siglip_jax.train.hooks.evaluation import Evaluator
-from siglip_jax.train.hooks.hook import Run
-from siglip_jax.train.networks.start import InPlace
+from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state
 
@@ -46,10 +45,12 @@ class Launch:
         accept_changes: bool,
         stack: contextlib.ExitStack,
     ):
-        """`stack` is to hold the folder's lock."""
-        self.folder, self._start = folder, arguments.start
+        """`stack` is to release the folder's lock, and to close the checkpoints and the hooks."""
+        self.folder, self._start, self._stack = folder, arguments.start, stack
         self.check_lock: Callable[[], None] | None = None
-        digest = self._start.digest() if isinstance(self._start, InPlace) else None
+        self._positions: list[Any] | None = None  # where each host stood in the data
+        digest = self._start.digest()
+        self.in_place = digest is not None
         with failing_together():
             config, self._inputs = arguments.open_inputs(as_begun(folder, arguments.config))
             if is_lead_host():
@@ -64,7 +65,10 @@ class Launch:
             network, spec, self._given = self._start.open(found.config, source, resuming)
             pictures = None if isinstance(source, Ready) else source.size
             self.plan = Plan(
-                *(found.config, network, arguments.objective, training_mesh(config.compute.fsdp)),
+                found.config,
+                network,
+                arguments.objective,
+                training_mesh(config.compute.fsdp),
                 optimizer=arguments.optimizer,
                 cached_images=may_cache(config, network.width, pictures),
                 starts_with_bias="bias" in self._given,
@@ -79,22 +83,26 @@ class Launch:
         finished = is_finished(folder, found.config, self.step) and not found.outdated
         self.is_finished: bool = gather_json(finished)[0]
 
-    def first_state(self, checkpoints: Checkpoints) -> tuple[Run, list[Any] | None]:
-        """Also where each host stood in the data."""
+    def first_state(self) -> Run:
         plan, folder = self.plan, self.folder
+        self.checkpoints = Checkpoints(folder.path, plan.config.keep_checkpoints)
+        self._stack.enter_context(self.checkpoints)
         if not self.is_finished and (summary := self._found.splits.division.describe()):
             logger.info(summary)
         self._before = self._scores_before_again() if self.step and self._found.outdated else None
         if not self.step:
             on_lead_host(folder.create, self._inputs, self.evaluator.spec)
             given, self._given = self._given, {}  # a second copy of the weights
-            return Run(plan, folder, create_state(plan, given)), None
+            return Run(plan, folder, create_state(plan, given))
         logger.info("Resuming from step %d", self.step)
-        state, progress = restore(checkpoints, plan, self.step)
+        state, progress = restore(self.checkpoints, plan, self.step)
         with failing_together():
             history = [row for row in folder.rows() if row["step"] <= self.step]
-        run = Run(plan, folder, state, self.step, history, batch_size=progress["batch_size"])
-        return run, progress["positions"]
+        self._positions = progress["positions"]
+        return Run(plan, folder, state, self.step, history, batch_size=progress["batch_size"])
+
+    def feed(self) -> Feed:
+        return Feed(self.plan, self.evaluator.spec, self._found.splits.train, self._positions)
 
     def begin(self, run: Run, feed: Feed | None) -> None:
         """Records the launch, and does the work on a trained model that precedes the first step."""
@@ -107,9 +115,17 @@ class Launch:
             model, source = self.evaluator.model(run), self._found.splits.train
             feed.cache = current_cache(folder.image_cache, model, source, mended=self._found.mended)
 
+    def start_hooks(self, run: Run, hooks: list[Hook]) -> None:
+        """Gives `run` those of `hooks` that belong on this host."""
+        run.hooks = [hook for hook in hooks if is_lead_host() or not hook.lead_host_only]
+        with failing_together():
+            for hook in run.hooks:
+                hook.start(run)
+                self._stack.callback(hook.close)
+
     def hand_back(self, run: Run) -> None:
         """A model that was trained in place must be able to resume the run that changed it."""
-        if isinstance(self._start, InPlace):
+        if self.in_place:
             self._start.update(run.state.weights)
             on_lead_host(self.folder.add_result, self._start.digest())
 

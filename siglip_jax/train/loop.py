@@ -1,15 +1,12 @@
 """The training loop. All else that happens during a run is a hook."""
 
-import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from siglip_jax.sharding import failing_together
-from siglip_jax.train.cluster import is_lead_host, stop_requests
+from siglip_jax.train.cluster import stop_requests
 from siglip_jax.train.feed.feed import Feed
-from siglip_jax.train.hooks.hook import Hook, Run
+from siglip_jax.train.hooks.hook import Run
 from siglip_jax.train.sizing.throughput import step_flops
 from siglip_jax.train.step import jit_step, memory_needs
 
@@ -35,12 +32,3 @@ def run_steps(run: Run, feed: Feed) -> None:
                     run.ending = run.stopped_early = True
     if run.failure:
         raise run.failure
-
-
-def start_hooks(run: Run, hooks: Sequence[Hook], stack: contextlib.ExitStack) -> None:
-    """Gives `run` those of `hooks` that belong on this host. `stack` closes them."""
-    run.hooks = [hook for hook in hooks if is_lead_host() or not hook.lead_host_only]
-    with failing_together():
-        for hook in run.hooks:
-            hook.start(run)
-            stack.callback(hook.close)

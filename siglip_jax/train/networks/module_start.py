@@ -20,7 +20,7 @@ from siglip_jax.storage import Path
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.config_file import Settings, as_settings
 from siglip_jax.train.networks.module import UserModule, named_arrays, with_arrays
-from siglip_jax.train.networks.start import InPlace, Opened
+from siglip_jax.train.networks.start import Opened, Start
 from siglip_jax.train.objectives.objective import SCALE_AND_BIAS
 from siglip_jax.train.state import place
 
@@ -39,7 +39,7 @@ class Preprocessing(NamedTuple):
     tokenizer: Any
 
 
-class ModuleStart(InPlace):
+class ModuleStart(Start):
     def __init__(self, module: nnx.Module, image_size: int | None, tokenizer: Any):
         for method in ("encode_image", "encode_text"):
             require(hasattr(module, method), f"{type(module).__name__} has no method {method}")

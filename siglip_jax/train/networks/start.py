@@ -27,6 +27,8 @@ class Opened(NamedTuple):
 
 
 class Start(abc.ABC):
+    """Every host must make the same calls."""
+
     origin: str | None = None  # the MODEL that it was loaded from, if the config does not say
     reads_files = True  # It has a way to prepare pictures and strings.
     tokenizer: Any = None  # if that is known before the data is
@@ -38,15 +40,13 @@ class Start(abc.ABC):
     @abc.abstractmethod
     def open(self, config: TrainConfig, source: Source, resuming: Path | None = None) -> Opened: ...
 
+    def digest(self) -> str | None:
+        """Only of a model that the caller holds, and that is therefore trained in place."""
+        return None
 
-class InPlace(Start):
-    """A model that the caller holds. Every host must make the same calls."""
-
-    @abc.abstractmethod
-    def digest(self) -> str: ...
-
-    @abc.abstractmethod
-    def update(self, weights: dict[str, Any]) -> None: ...
+    def update(self, weights: dict[str, Any]) -> None:
+        """Gives such a model its result."""
+        raise NotImplementedError
 
 
 class Configured(Start):
@@ -68,7 +68,7 @@ class Configured(Start):
         return Opened(Towers(spec.config), spec, weights)
 
 
-class Loaded(InPlace):
+class Loaded(Start):
     """What `load` returns."""
 
     def __init__(self, model: Model):
