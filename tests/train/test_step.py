@@ -23,6 +23,7 @@ from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.objectives import sigmoid
 from siglip_jax.train.optimizer import OptimizerConfig, learning_rate, make_optimizer
 from siglip_jax.train.sizing.collectives import transfers
+from siglip_jax.train.sizing.throughput import step_flops
 from siglip_jax.train.state import abstract_state, create_state
 from siglip_jax.train.step import gradients, jit_step
 from tests.train import small
@@ -288,7 +289,7 @@ def test_embedding_each_caption_once_gives_the_same_gradient():
     batch = repeating_batch(plain, 5)
     shared = with_shared_captions(split, batch)
     assert len(shared.tokens) == 8
-    assert split.network.step_flops(split, shared) < split.network.step_flops(split, batch)
+    assert step_flops(split, shared) < step_flops(split, batch)
     assert_same_gradient(gradient_of(split, shared), gradient_of(plain, batch))
 
 
