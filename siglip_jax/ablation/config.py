@@ -12,8 +12,14 @@ from siglip_jax.errors import UserError
 from siglip_jax.shipped import ABLATIONS
 from siglip_jax.storage import Path
 from siglip_jax.train.config.schema import TrainConfig
-from siglip_jax.train.config.values import as_list
-from siglip_jax.train.config_file import Settings, find_config, flatten, load_config, read_yaml
+from siglip_jax.train.config_file import (
+    Settings,
+    as_list,
+    find_config,
+    flatten,
+    load_config,
+    read_yaml,
+)
 from siglip_jax.train.folder.inputs import Inputs, model_names
 
 

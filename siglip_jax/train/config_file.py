@@ -2,12 +2,14 @@
 
 import dataclasses
 import difflib
+import os
 import pathlib
 import re
 import typing
 from collections.abc import Mapping
 from typing import Any
 
+import draccus
 import yaml
 
 from siglip_jax.documents import DEEPEST, LONGEST_YAML, parse_yaml
@@ -16,7 +18,6 @@ from siglip_jax.shipped import CONFIGS, names_in
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.train.config.loss import LossConfig
 from siglip_jax.train.config.schema import TrainConfig
-from siglip_jax.train.config.values import decode, is_list
 
 # Dotted keys and their values, such as {"optimizer.learning_rate": 0.001}.
 Settings = dict[str, Any]
@@ -41,10 +42,10 @@ def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> T
 
 def from_settings(settings: Settings) -> TrainConfig:
     if unknown := [key for key in settings if key not in KEY_TYPES]:
-        raise UserError(
-            f"unknown config key {unknown[0]!r}; did you mean {_nearest(unknown[0])!r}?"
-        )
-    return _build(TrainConfig, {key: decode(key, KEY_TYPES[key], v) for key, v in settings.items()})
+        key = unknown[0]
+        raise UserError(f"unknown config key {key!r}; did you mean {_nearest(key)!r}?")
+    values = {key: _decode(key, KEY_TYPES[key], value) for key, value in settings.items()}
+    return _build(TrainConfig, values)
 
 
 def as_settings(config: TrainConfig) -> Settings:
@@ -97,6 +98,11 @@ def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
     return settings
 
 
+def as_list(value: Any) -> list[Any]:
+    """One value stands for a list of one."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
 def _read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> Settings:
     """The keys that a file sets, on top of those of the config that it `extends`."""
     if path.resolve() in extended_by:
@@ -119,9 +125,35 @@ def _from_command_line(key: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     hint = KEY_TYPES.get(key)
-    is_one_item = is_list(hint) and not re.match(r"\s*(\[|\{\s*\w+\s*:)", value)
+    is_one_item = _is_list(hint) and not re.match(r"\s*(\[|\{\s*\w+\s*:)", value)
     is_text = hint in (str, str | None) or is_one_item
     return value if is_text and value != "null" else parse_yaml(value, f"--{key}")
+
+
+def _decode(key: str, hint: Any, value: Any) -> Any:
+    """From a value as YAML or Python gives it to the type that its key has."""
+    allowed = typing.get_args(hint) or (hint,)
+    if value is None and type(None) in allowed:
+        return None
+    if hint == tuple[Any, ...]:
+        return tuple(as_list(value))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    items = as_list(value) if _is_list(hint) else value.values() if isinstance(value, dict) else ()
+    # draccus would take null for anything, true for 1, and a list or a mapping for a text.
+    fits = value is not None and isinstance(value, bool) == (bool in allowed)
+    fits &= _is_list(hint) or not isinstance(value, list | tuple)
+    try:
+        if fits and not any(item is None or isinstance(item, dict) for item in items):
+            return draccus.decode(hint, items if _is_list(hint) else value)
+    except (draccus.ParsingError, draccus.utils.DecodingError, AttributeError, TypeError):
+        pass
+    expected = hint.__name__ if isinstance(hint, type) else str(hint)
+    expected = re.sub(r"typing\.|Literal", "", expected).replace("tuple", "list")
+    raise UserError(f"{key} must be {expected}, not {value!r:.200}")
+
+
+def _is_list(hint: Any) -> bool:
+    return any(typing.get_origin(option) is tuple for option in (hint, *typing.get_args(hint)))
 
 
 def _nearest(key: str) -> str:

@@ -16,8 +16,7 @@ from siglip_jax.train import hooks as own_hooks
 from siglip_jax.train.config.plugins import construct, described_hook, described_term, find
 from siglip_jax.train.config.schema import ModelChoice, TrainConfig
 from siglip_jax.train.config.user_optimizer import adapted
-from siglip_jax.train.config.values import as_list
-from siglip_jax.train.config_file import flatten, from_settings
+from siglip_jax.train.config_file import as_list, flatten, from_settings
 from siglip_jax.train.folder.inputs import Inputs
 from siglip_jax.train.hooks.hook import Hook
 from siglip_jax.train.networks.module_start import ModuleStart

@@ -9,7 +9,7 @@ import yaml
 
 from siglip_jax.checkpoints.files import write_json
 from siglip_jax.storage import Path
-from siglip_jax.train.config.values import as_list
+from siglip_jax.train.config_file import as_list
 from siglip_jax.train.hooks.hook import Row
 from siglip_jax.train.hooks.tracker import TIMEOUT_SECONDS, Ending, Tracker
 
