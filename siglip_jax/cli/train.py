@@ -40,7 +40,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         print_dry_run(config, args.target)
         return
     if not (args.workdir or args.dry_run):
-        from siglip_jax.train.folder.naming import default_workdir
+        from siglip_jax.train.folder.folder import default_workdir
 
         require(not config.cluster.has_several_hosts, "give the hosts a folder with --workdir DIR")
         args.workdir = default_workdir(config, pathlib.PurePath(args.config).stem)

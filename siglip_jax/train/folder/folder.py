@@ -1,7 +1,10 @@
-"""A run folder's own files."""
+"""A run folder's own files, and its name where the user has given none."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,12 +12,12 @@ from siglip_jax.checkpoints.files import parsing, read_json, write_json
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.checkpoints.spec import ModelSpec
 from siglip_jax.data.splits import Splits
-from siglip_jax.errors import require
+from siglip_jax.errors import UserError, require
 from siglip_jax.evaluation.scores import Scores, flattened
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.storage.writing import replace_file
 from siglip_jax.train.config.schema import TrainConfig
-from siglip_jax.train.config_file import to_yaml
+from siglip_jax.train.config_file import load_config, to_yaml
 from siglip_jax.train.folder import split_file
 from siglip_jax.train.folder.inputs import Inputs
 
@@ -129,3 +132,19 @@ class RunFolder:
 
 def as_row(scores: Scores) -> Row:
     return {f"eval/{name}": score for name, score in flattened(scores).items()}
+
+
+def default_workdir(config: TrainConfig, name: str) -> str:
+    """Of runs/NAME, runs/NAME-2 and so on: the first that holds this very config, or nothing."""
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    paths = (os.path.join("runs", folder) for folder in itertools.chain([name], numbered))
+    return next(p for p in paths if not os.path.lexists(p) or _holds(RunFolder(p), config))
+
+
+def _holds(folder: RunFolder, config: TrainConfig) -> bool:
+    try:
+        stored = load_config(folder.config)
+    except UserError:
+        return False
+    length = {"epochs": None} if config.steps else {"steps": stored.steps}  # as a launch sets it
+    return stored == dataclasses.replace(config, **length)
