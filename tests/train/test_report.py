@@ -1,16 +1,20 @@
+import json
 import math
 import re
 from html.parser import HTMLParser
 
 import pytest
 
+from siglip_jax.data.skips import SkipLog
 from siglip_jax.data.sources import open_source
-from siglip_jax.evaluation.evaluate import evaluate
+from siglip_jax.evaluation.evaluate import Evaluation, evaluate
 from siglip_jax.pages.charts import BOTTOM, LEFT, RIGHT, TOP, chart
-from siglip_jax.train.folder.report import write_report
+from siglip_jax.train.folder.folder import RunFolder
+from siglip_jax.train.folder.report import write_results
 from tests.evaluation.fixtures import tiny_model, write_picture, write_table
 
 HOSTILE = '<script>alert("x")</script>'
+FILES = ["config.yaml", "eval.json", "metrics.jsonl", "report.html"]
 
 
 class Page(HTMLParser):
@@ -30,10 +34,15 @@ class Page(HTMLParser):
         return [attributes for tag, attributes in self.tags if tag == wanted]
 
 
-def report(folder, **given):
-    empty = {"title": "run", "config_yaml": "", "metrics": [], "evaluation": None, "before": None}
-    write_report(folder / "report.html", **empty | given)
-    return Page(folder / "report.html")
+def report(path, metrics, evaluation=None, config_yaml="", before=None):
+    path.mkdir(exist_ok=True)
+    folder = RunFolder(path)
+    folder.config.write_text(config_yaml)
+    folder.metrics.write_text("".join(f"{json.dumps(row)}\n" for row in metrics))
+    if before:
+        folder.scores_before.write_text(json.dumps(before))
+    write_results(folder, evaluation or Evaluation({}, None, SkipLog()))
+    return Page(folder.report)
 
 
 def test_it_is_complete_self_contained_and_keeps_text_as_text(tmp_path):
@@ -41,8 +50,7 @@ def test_it_is_complete_self_contained_and_keeps_text_as_text(tmp_path):
     evaluation = evaluate(tiny_model(), open_source(write_table(tmp_path / "pairs.csv", rows)))
     keys = ("step", "loss", "scale", "bias", "gradient_norm", "gradient_balance")
     page = report(
-        tmp_path,
-        title=HOSTILE,
+        tmp_path / "<script>",  # Its name is the title.
         config_yaml=f"source: {HOSTILE}",
         metrics=[dict.fromkeys(keys, step) for step in (1, 2)],
         evaluation=evaluation,
@@ -70,7 +78,7 @@ def test_sparse_metrics(tmp_path, metrics, charts):
     page = report(tmp_path, metrics=metrics)
     assert len(page.all("svg")) == charts
     assert not re.search(r"\b(nan|inf|None)\b", page.source)
-    assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == FILES
 
 
 def test_a_long_run_stays_small_and_shows_a_single_spike(tmp_path):
