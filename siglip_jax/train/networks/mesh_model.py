@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from siglip_jax.inference.batching import Batcher, rows_per_device, unit_length
-from siglip_jax.inference.runtime import Items, Prepare, Tower, example_input
-from siglip_jax.models.config import Compute, ModelConfig
+from siglip_jax.inference.batching import Batcher, unit_length
+from siglip_jax.inference.runtime import Items, Prepare, Tower
+from siglip_jax.models.config import Compute
 from siglip_jax.models.weights import Weights
 from siglip_jax.sharding import row_sharding
 from siglip_jax.train.networks.network import Network
@@ -44,31 +44,16 @@ class MeshModel:
         return self._embed(tower, rows, lambda some: jax.tree.map(lambda x: x[some], inputs))
 
     def _embed(self, tower: Tower, items: Items, prepare: Prepare) -> np.ndarray:
-        run = functools.partial(_run, *_settings(self._plan), tower, self._weights)
+        run = functools.partial(run_tower, *static_arguments(self._plan), tower, self._weights)
         return self._batcher.embed(run, tower, items, prepare)
 
 
-def largest_batch(plan: Plan, model: ModelConfig, tower: Tower) -> jax.ShapeDtypeStruct:
-    row, rows = (
-        example_input(model, tower),
-        plan.mesh.size * rows_per_device(model, tower, plan.chip),
-    )
-    return jax.ShapeDtypeStruct((rows, *row.shape), row.dtype, sharding=row_sharding(plan.mesh))
-
-
-def trace_tower(
-    plan: Plan, tower: Tower, weights: dict[str, Any], inputs: Any
-) -> jax.stages.Traced:
-    """The program that a `MeshModel` runs."""
-    return _run.trace(*_settings(plan), tower, weights, inputs)
-
-
-def _settings(plan: Plan) -> tuple[Network, Compute]:
+def static_arguments(plan: Plan) -> tuple[Network, Compute]:
     return plan.network, Compute(chip=plan.chip, mesh=plan.mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(
+def run_tower(
     network: Network, compute: Compute, tower: Tower, weights: Weights, inputs: Any
 ) -> jax.Array:
     assert compute.mesh is not None

@@ -9,16 +9,17 @@ import jax
 
 from siglip_jax.checkpoints.formats import read_spec, refuse_export
 from siglip_jax.hardware import local_chip
-from siglip_jax.inference.runtime import TOWERS
+from siglip_jax.inference.batching import rows_per_device
+from siglip_jax.inference.runtime import TOWERS, Tower, example_input
 from siglip_jax.models.config import ModelConfig
-from siglip_jax.sharding import training_mesh
+from siglip_jax.sharding import row_sharding, training_mesh
 from siglip_jax.target import Target
 from siglip_jax.train.cluster import join_cluster
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.feed.image_cache import may_cache
 from siglip_jax.train.networks.choice import model_config
-from siglip_jax.train.networks.mesh_model import largest_batch, trace_tower
+from siglip_jax.train.networks.mesh_model import run_tower, static_arguments
 from siglip_jax.train.networks.towers import Towers
 from siglip_jax.train.objectives.objective import Objective
 from siglip_jax.train.plan import Plan
@@ -71,8 +72,7 @@ def dry_run(config: TrainConfig, target: Target | None = None) -> Needs:
     steps = [step]
     if config.patch_drop and config.unmasked_finish:
         steps.append(lower_step(plan.at(plan.steps), batch, target))
-    inputs = {tower: largest_batch(plan, model, tower) for tower in TOWERS}
-    towers = [(_lower(trace_tower(plan, t, state.weights, x), plan), x) for t, x in inputs.items()]
+    towers = [_lower_tower(plan, model, tower, state.weights) for tower in TOWERS]
     if target and not target.can_compile:
         return needs
     try:
@@ -86,16 +86,24 @@ def dry_run(config: TrainConfig, target: Target | None = None) -> Needs:
 def plan_for(config: TrainConfig, model: ModelConfig, target: Target | None) -> Plan:
     chip, devices = (target.chip, target.devices) if target else (local_chip(), None)
     mesh = training_mesh(config.compute.fsdp, devices)
-    objective, cached = (
-        Objective(config.loss.terms(config.objective)),
-        may_cache(config, model.width, 0),
-    )
+    objective = Objective(config.loss.terms(config.objective))
+    cached = may_cache(config, model.width, pictures=0)
     return Plan(config, Towers(model), objective, mesh, chip, cached_images=cached)
 
 
 def lower_step(plan: Plan, batch: Any, target: Target | None) -> jax.stages.Lowered:
     with target.tracing() if target else contextlib.nullcontext():
         return _lower(jit_step(plan).trace(abstract_state(plan), batch), plan)
+
+
+def _lower_tower(
+    plan: Plan, model: ModelConfig, tower: Tower, weights: dict[str, Any]
+) -> tuple[jax.stages.Lowered, jax.ShapeDtypeStruct]:
+    """The program that an evaluation runs, and its largest batch."""
+    row = example_input(model, tower)
+    shape = plan.mesh.size * rows_per_device(model, tower, plan.chip), *row.shape
+    inputs = jax.ShapeDtypeStruct(shape, row.dtype, sharding=row_sharding(plan.mesh))
+    return _lower(run_tower.trace(*static_arguments(plan), tower, weights, inputs), plan), inputs
 
 
 def _lower(traced: jax.stages.Traced, plan: Plan) -> jax.stages.Lowered:
