@@ -33,7 +33,7 @@ def open_dataset(data: Any, options: DataConfig, reads_files: bool, tokenizer: A
     """Pictures and strings become a usual source, if the model `reads_files`."""
     if isinstance(data, Source):
         return data
-    image, text = options.image_column or "image", options.text_column or "text"
+    image, text = _column_names(options)
     if hasattr(data, "iloc"):  # A pandas table is indexed by its columns.
         data = data.to_dict("records")
     if isinstance(data, Mapping) and {image, text} <= data.keys():
@@ -41,7 +41,7 @@ def open_dataset(data: Any, options: DataConfig, reads_files: bool, tokenizer: A
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         return Batches(data, options, tokenizer)
     is_dataset = not isinstance(data, Mapping) and 0 < len(data) < sys.maxsize
-    if not is_dataset or (reads_files and not _is_tokens(field(data[0], text))):
+    if not is_dataset or (reads_files and as_captions(field(data[0], text)) is not None):
         return open_source(data, options)
     return Items(data, options, tokenizer)
 
@@ -54,8 +54,7 @@ class Ready(Source):
 
     def __init__(self, data: Any, options: DataConfig, tokenizer: Any):
         super().__init__(f"<{type(data).__name__}>", options)
-        self._data, self._tokenizer = data, tokenizer
-        self._columns = options.image_column or "image", options.text_column or "text"
+        self._data, self._tokenizer, self._columns = data, tokenizer, _column_names(options)
         for key in dataclasses.fields(options):
             is_default = getattr(options, key.name) == getattr(DataConfig(), key.name)
             require(is_default or key.name in KEYS, f"data.{key.name} does not apply to arrays")
@@ -90,12 +89,7 @@ class Ready(Source):
         lengths = {len(array) for arrays in fields.values() for array in arrays}
         require(len(lengths) == 1, f"a batch of {self.name} has {sorted(lengths)} rows at once")
         rows = lengths.pop()
-        image_ids, text_ids = (
-            np.array(
-                [content_id(b"".join(a[i].tobytes() for a in arrays)) for i in range(rows)], "u8"
-            )
-            for arrays in fields.values()
-        )
+        image_ids, text_ids = (_row_ids(arrays) for arrays in fields.values())
         labels, valid = np.full(rows, -1), np.ones(rows, bool)
         return TrainBatch(images, texts, image_ids, text_ids, labels, valid, [], [], position)
 
@@ -141,7 +135,7 @@ class Items(Ready):
         return self._batch(*(self._stacked(items, column) for column in self._columns))
 
     def _stacked(self, items: list[Any], column: str) -> Any:
-        values = [_pytree(field(item, column)) for item in items]
+        values = [_pytree(item, column) for item in items]
         require(
             all(value is not None for value in values),
             f"an item of {self.name} has no {column!r}: give items such as {{'image': array, "
@@ -184,7 +178,7 @@ class Batches(Ready):
         def as_numpy(value: Any) -> np.ndarray:  # a copy, since a loader may reuse its buffers
             return np.array(own_rows(value) if isinstance(value, jax.Array) else value)
 
-        fields = (_pytree(field(batch, column)) for column in self._columns)
+        fields = (_pytree(batch, column) for column in self._columns)
         return self._batch(*(jax.tree.map(as_numpy, f, is_leaf=_is_list) for f in fields))
 
     def _padded(self, batch: TrainBatch) -> TrainBatch:
@@ -235,14 +229,20 @@ class _Columns:
         return jax.tree.map(lambda column: column[index], self._columns, is_leaf=_is_list)
 
 
-def _pytree(value: Any) -> Any:
+def _column_names(options: DataConfig) -> tuple[str, str]:
+    return options.image_column or "image", options.text_column or "text"
+
+
+def _row_ids(arrays: list[np.ndarray]) -> np.ndarray:
+    rows = (b"".join(part.tobytes() for part in row) for row in zip(*arrays, strict=True))
+    return np.array([content_id(row) for row in rows], np.uint64)
+
+
+def _pytree(item: Any, column: str) -> Any:
     """A tokenizer's result is often a mapping that JAX does not know."""
+    value = field(item, column)
     return dict(value) if isinstance(value, Mapping) else value
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list)
-
-
-def _is_tokens(text: Any) -> bool:
-    return as_captions(text) is None
