@@ -5,7 +5,7 @@ import itertools
 import logging
 import signal
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
@@ -15,8 +15,6 @@ from siglip_jax.hardware import local_chip
 from siglip_jax.processes.signals import STOP_SIGNALS, postponing
 from siglip_jax.sharding import failing_together, gather_json
 from siglip_jax.train.config.schema import ClusterConfig
-
-T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +56,11 @@ def is_lead_host() -> bool:
     return jax.process_index() == 0
 
 
-def on_lead_host(function: Callable[..., T], *arguments: Any) -> T | None:
+def on_lead_host(function: Callable[..., object], *arguments: Any) -> None:
     """Every host waits for the lead to make the call, and fails if that does."""
     with failing_together():
-        return function(*arguments) if is_lead_host() else None
+        if is_lead_host():
+            function(*arguments)
 
 
 @contextlib.contextmanager
@@ -70,9 +69,8 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
     The block is then to save. If the signal was Ctrl-C, `KeyboardInterrupt` follows on all hosts.
     """
-    in_cluster = (
-        jax.distributed.is_initialized()
-    )  # There JAX catches SIGTERM, and agrees on a step.
+    # In a cluster JAX catches SIGTERM, and agrees on a step.
+    in_cluster = jax.distributed.is_initialized()
 
     def acknowledge(number: int) -> None:
         if in_cluster:

@@ -56,15 +56,12 @@ def find_config(
     name: PathLike, beside: Path | None = None, shipped: pathlib.Path = CONFIGS
 ) -> Path:
     """A file, which another may name relative to itself, or else a shipped config."""
-    for path in (
-        beside.parent / name if beside else Path(name),
-        Path(shipped / f"{name}.yaml"),
-    ):
+    file = beside.parent / name if beside else Path(name)
+    for path in file, Path(shipped / f"{name}.yaml"):
         if path.exists() and not path.is_dir():
             return path
-    raise UserError(
-        f"{name} is neither a file nor a shipped config ({', '.join(names_in(shipped))})"
-    )
+    names = ", ".join(names_in(shipped))
+    raise UserError(f"{name} is neither a file nor a shipped config ({names})")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -132,9 +132,8 @@ class Launch:
     def _check_optimizer(self, accept_changes: bool) -> None:
         """A longer run may well have a longer schedule, so only one of equal length is compared."""
         plan = self.plan
-        key = (
-            f"optimizer (for {plan.steps} steps, JAX {jax.__version__}, optax {optax.__version__})"
-        )
+        versions = f"JAX {jax.__version__}, optax {optax.__version__}"
+        key = f"optimizer (for {plan.steps} steps, {versions})"
         shapes = abstract_state(dataclasses.replace(plan, optimizer=optax.identity())).weights
         self._inputs.models[key] = program_digest(plan.optimizer, plan.trained(shapes))
         if not accept_changes:

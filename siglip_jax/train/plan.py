@@ -45,7 +45,7 @@ class Plan:
 
     @functools.cached_property
     def compute(self) -> Compute:
-        chosen = self.config.compute
+        chosen, attention = self.config.compute, self.config.compute.attention
         automatic = "float32" if self.chip.is_cpu else "bfloat16"
         return Compute(
             dtype=automatic if chosen.dtype == "auto" else chosen.dtype,
@@ -53,9 +53,7 @@ class Plan:
             unroll=chosen.unroll,
             dropout=self.config.dropout,
             patch_drop=self.config.patch_drop,
-            fused_attention="required"
-            if chosen.attention == "cudnn"
-            else chosen.attention == "auto",
+            fused_attention="required" if attention == "cudnn" else attention == "auto",
             chip=self.chip,
             mesh=self.mesh,
         )

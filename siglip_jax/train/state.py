@@ -1,8 +1,8 @@
 """What one step hands to the next, and how it is made, already sharded."""
 
-import functools
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,8 +38,7 @@ class TrainState(NamedTuple):
 
 def abstract_state(plan: Plan) -> TrainState:
     """Shapes, types and shardings."""
-    create = functools.partial(_create, plan)
-    return with_shardings(plan, jax.eval_shape(create, plan.network.shapes, 0))
+    return with_shardings(plan, jax.eval_shape(partial(_create, plan), plan.network.shapes, 0))
 
 
 def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
@@ -51,10 +50,8 @@ def create_state(plan: Plan, given: Mapping[str, Any]) -> TrainState:
     # Optimising the code that draws a small model takes a CPU far longer than running it.
     is_small = plan.chip.is_cpu and sum(s.size for s in shapes.values()) < SMALL_MODEL
     options = {"xla_backend_optimization_level": 0} if is_small else None
-    create = functools.partial(_create, plan)
-    return jax.jit(create, out_shardings=shardings, compiler_options=options)(
-        placed, plan.config.seed
-    )
+    create = jax.jit(partial(_create, plan), out_shardings=shardings, compiler_options=options)
+    return create(placed, plan.config.seed)
 
 
 def place(value: Any, like: Any) -> Array:

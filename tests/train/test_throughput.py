@@ -95,10 +95,8 @@ def test_a_step_that_runs_while_the_host_is_busy_is_timed_in_full(slow):
     log = Hook()
     log.on_log = lambda _, row: (rows.append(row), time.sleep(0.9 * seconds * (slow == "log")))
     flops, due = 0.5 * throughput.peak_flops(plan) * seconds, 0
-    run, recorder = (
-        Run(plan, None, None, hooks=[log], step_flops=flops),
-        Recorder(SimpleNamespace(seconds_waited=0)),
-    )
+    run = Run(plan, None, None, hooks=[log], step_flops=flops)
+    recorder = Recorder(SimpleNamespace(seconds_waited=0))
     recorder.start(run)
     for step in range(1, 5):
         due = max(due, time.perf_counter()) + seconds

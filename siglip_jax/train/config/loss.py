@@ -47,9 +47,8 @@ class LossConfig(_TermKeys):
             if issubclass(kind, Contrastive | Distillation):
                 keys["weight"] = "teacher_weight" if kind is Distillation else "label_weight"
             unused.difference_update(keys.values())
-            return construct(
-                kind, {k: given[key] for k, key in keys.items() if key in given} | options
-            )
+            inherited = {name: given[key] for name, key in keys.items() if key in given}
+            return construct(kind, inherited | options)
 
         terms = list(map(made, objective or [self.kind]))
         if self.teacher and self.teacher_weight and not _any(terms, Distillation):

@@ -27,9 +27,8 @@ def find(entry: Any, key: str, package: ModuleType) -> tuple[Any, dict[str, Any]
     if "." in name or ":" in name:
         return imported(name), options
     own = {k.lower(): kind for k, kind in vars(package).items() if isinstance(kind, type)}
-    require(
-        name in own, f"there is no {key} {name!r}; give your own as module:name or file.py:name"
-    )
+    if name not in own:
+        raise UserError(f"there is no {key} {name!r}; give your own as module:name or file.py:name")
     return own[name], options
 
 
@@ -66,12 +65,9 @@ def described(value: Any) -> Any:
         array = np.asarray(value)
         return xxhash.xxh3_64_hexdigest(array.tobytes()) if array.ndim else array.item()
     name = getattr(value, "__qualname__", type(value).__qualname__)
-    # As a hash, since they may include a password.
-    return (
-        f"{name} {xxhash.xxh32_hexdigest(repr(held).encode())}"
-        if (held := _constants(value))
-        else name
-    )
+    if held := _constants(value):  # As a hash, since they may include a password.
+        return f"{name} {xxhash.xxh32_hexdigest(repr(held).encode())}"
+    return name
 
 
 def _constants(value: Any) -> list[Any]:
@@ -94,10 +90,9 @@ def described_term(term: Any) -> Any:
 
 def described_hook(hook: Any) -> Any:
     """Two lambdas are told apart by their lines."""
-    is_lambda = getattr(hook, "__name__", "") == "<lambda>"
-    return (
-        f"{described(hook)}, line {hook.__code__.co_firstlineno}" if is_lambda else described(hook)
-    )
+    if getattr(hook, "__name__", "") == "<lambda>":
+        return f"{described(hook)}, line {hook.__code__.co_firstlineno}"
+    return described(hook)
 
 
 def imported(path: str) -> Any:

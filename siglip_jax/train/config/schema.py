@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from siglip_jax.data.config import DataConfig
-from siglip_jax.errors import require
+from siglip_jax.errors import UserError, require
 from siglip_jax.train.config.choices import check_choices
 from siglip_jax.train.config.loss import LossConfig
 from siglip_jax.train.optimizer import OptimizerConfig
@@ -130,10 +130,8 @@ class TrainConfig:
         require(self.steps or self.epochs, "set steps or epochs")
         require(min(self.batch_sizes) >= 2, "batch_size must be at least 2, to hold a negative")
         require(0 <= self.seed < 2**31, "seed must be from 0 to 2**31 - 1")
-        if self.loss.class_bias:
-            require(
-                not self.data.stratify, "data.stratify leaves loss.class_bias nothing to correct"
-            )
+        if self.loss.class_bias and self.data.stratify:
+            raise UserError("data.stratify leaves loss.class_bias nothing to correct")
         require(0 <= self.unmasked_finish <= 1, "unmasked_finish is a fraction, from 0 to 1")
         if not self.objective:  # which is left for later, since it may import a user's code
             self.loss.terms()
@@ -150,9 +148,8 @@ class TrainConfig:
             require(self.init, "this config starts from a trained model: give it with --init MODEL")
         if self.init:
             require(not model.image_tower, "init and model.image_tower both give an image tower")
-            require(
-                not (model.text_tower and self.init_text), "model.text_tower needs init_text false"
-            )
+            if model.text_tower:
+                require(not self.init_text, "model.text_tower needs init_text false")
             require(self.init_text or not self.lora_rank, "lora_rank needs init_text true")
 
     @property

@@ -59,14 +59,14 @@ def abstract_batch(plan: Plan, model: ModelConfig) -> Batch:
     def array(dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=row_sharding(plan.mesh))
 
+    pixels, embeddings = array("uint8", n, side, side, 3), array("float32", n, model.width)
     return Batch(
-        array("float32", n, model.width)
-        if plan.cached_images
-        else array("uint8", n, side, side, 3),
-        array("int32", m, model.text.length),
-        array("uint32", n, 2, 2),
-        array("bool", n),
-        array("int32", n),
-        array("float32", m) if config.loss.class_bias else None,
-        *((array("uint32", m, 2, 2), array("bool", m)) if negatives else ()),
+        images=embeddings if plan.cached_images else pixels,
+        tokens=array("int32", m, model.text.length),
+        ids=array("uint32", n, 2, 2),
+        valid=array("bool", n),
+        index=array("int32", n),
+        offsets=array("float32", m) if config.loss.class_bias else None,
+        text_ids=array("uint32", m, 2, 2) if negatives else None,
+        text_valid=array("bool", m) if negatives else None,
     )

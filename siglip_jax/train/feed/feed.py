@@ -94,7 +94,10 @@ class Feed(contextlib.AbstractContextManager):
         if isinstance(self._source, Ready):
             return self._source.batches(self._size, config.seed, host, hosts, positions)
         return training_batches(
-            *(self._source, config.data, spec.image, spec.tokenizer),
+            self._source,
+            config.data,
+            spec.image,
+            spec.tokenizer,
             batch_size=self._size,
             seed=config.seed,
             host=host,

@@ -10,7 +10,7 @@ from siglip_jax.data.division import Division
 from siglip_jax.data.mixture import mix
 from siglip_jax.data.sources import Source, fingerprint, open_run_sources
 from siglip_jax.data.splits import RunSources, Splits
-from siglip_jax.errors import require
+from siglip_jax.errors import UserError, require
 from siglip_jax.evaluation.config import read_eval_config
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.folder.own_data import division_of
@@ -78,9 +78,8 @@ def model_names(config: TrainConfig) -> dict[str, str]:
         "loss.teacher": config.loss.teacher,
     }
     for number, entry in enumerate(config.objective):
-        names[f"objective.{number}.teacher"] = (
-            entry.get("teacher") if isinstance(entry, dict) else None
-        )
+        if isinstance(entry, dict):
+            names[f"objective.{number}.teacher"] = entry.get("teacher")
     return {key: name for key, name in names.items() if name}
 
 
@@ -97,11 +96,9 @@ def _open_sources(
     sources = open_run_sources(data, evaluation, config.eval_limit, dataset=dataset)
     for scored in sources.evaluated:
         require(not isinstance(scored, Batches), "data.eval_source needs len() and indexing")
-        if isinstance(scored, Ready):
-            require(
-                isinstance(dataset, Ready), "data.eval_source has arrays, but the source has not"
-            )
-        else:
+        if not isinstance(scored, Ready):
             require_usable_pair(scored)  # now, rather than after the last step
+        elif not isinstance(dataset, Ready):
+            raise UserError("data.eval_source has arrays, but the source has not")
     kind = ReadySources if isinstance(dataset, Ready) else RunSources
     return kind(sources.config, sources.train, sources.tests, sources.evaluation, sources.limit)

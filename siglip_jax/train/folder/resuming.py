@@ -89,17 +89,14 @@ def assess(
     _refuse(folder, changes, config, may_accept=False)
     if not accept_changes:
         is_same = mended or _has_same_data(folder, inputs, splits)
-        refuse_replaced(
-            folder, config, inputs, [] if is_same else ["its training pairs were different"]
-        )
+        others = [] if is_same else ["its training pairs were different"]
+        refuse_replaced(folder, config, inputs, others)
     if mended:
         logger.info("Taking the source as it is now, since the run stopped for it to be mended")
     if not (stored or _has_same_data(folder, inputs, splits)):
         # Its holdout went by the pictures' bytes, and can no longer be worked out.
-        lost = splits.division
-        splits = splits._replace(
-            division=dataclasses.replace(lost, trained=lost.trained | lost.withheld)
-        )
+        trained = splits.division.trained | splits.division.withheld
+        splits = splits._replace(division=dataclasses.replace(splits.division, trained=trained))
     if stored:
         outdated = not inputs.are_as_in(stored)
     else:  # Until format version 3, a mixture was scored as one and a limit took one class.

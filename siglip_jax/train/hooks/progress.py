@@ -36,7 +36,8 @@ class ProgressBar(Hook):
         step, task = row["step"], self._bar.tasks[0]
         is_due = step == task.total or time.monotonic() > self._printed + LINE_SECONDS
         if self._bar.disable and is_due:
-            self._printed, seconds = time.monotonic(), step < run.plan.steps and task.time_remaining
+            self._printed = time.monotonic()
+            seconds = task.time_remaining if step < run.plan.steps else None
             left = f"  {seconds:.0f} s left" if seconds else ""
             self._console.out(f"step {step}/{task.total}  {task.description}{left}")
 

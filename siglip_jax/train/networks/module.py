@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from siglip_jax.errors import require
+from siglip_jax.errors import UserError, require
 from siglip_jax.inference.runtime import TOWERS, Tower
 from siglip_jax.models.config import Compute
 from siglip_jax.models.layers import Keys
@@ -42,9 +42,8 @@ class UserModule:
         self._state = jax.eval_shape(lambda: state)
         arrays = {name: jax.eval_shape(_widened, x) for name, x in named_arrays(module).items()}
         self._parameters = {n for n in named_arrays(module, nnx.Param) if _is_float(arrays[n])}
-        require(
-            not hasattr(module, "objective"), "rename the model's `objective`: terms use that name"
-        )
+        if hasattr(module, "objective"):
+            raise UserError("rename the model's `objective`: terms use that name")
         for name in SCALE_AND_BIAS:
             require(
                 not hasattr(module, name)
@@ -72,9 +71,8 @@ class UserModule:
         self, model: nnx.Module, tower: str, inputs: Any, keys: Keys, valid: Array | None = None
     ) -> tuple[Array, Weights]:
         graph, state = nnx.split(model)
-        key = (
-            jax.random.key(0) if keys is None else jax.random.fold_in(keys[0], TOWERS.index(tower))
-        )
+        number = TOWERS.index(tower)
+        key = jax.random.key(0) if keys is None else jax.random.fold_in(keys[0], number)
         model = nnx.merge(graph, _reseeded(state, key))  # a copy, which the call may change
         if keys is None:
             model.eval()

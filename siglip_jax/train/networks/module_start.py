@@ -72,10 +72,7 @@ class ModuleStart(Start):
         else:
             require(self.reads_files, "to read files, a module needs image_size= and tokenizer=")
             size = self._spec.image.size if self._spec.image else 0
-            images, tokens = (
-                np.zeros((2, size, size, 3), np.uint8),
-                self._spec.tokenizer(["a", "b"]),
-            )
+            images, tokens = np.zeros((2, size, size, 3), np.uint8), self.tokenizer(["a", "b"])
         network = UserModule(self._module, {"image": images, "text": tokens})
         return Opened(network, self._spec, {} if resuming else named_arrays(self._module))
 

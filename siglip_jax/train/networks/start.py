@@ -63,7 +63,8 @@ class Configured(Start):
             require(config.model.tokenizer, "arrays of tokens need model.tokenizer")
         if resuming:
             find_preset(config.model.preset)  # which may bring kinds of tower
-            return Opened(Towers((spec := ModelSpec.load(resuming)).config), spec, {})
+            spec = ModelSpec.load(resuming)
+            return Opened(Towers(spec.config), spec, {})
         spec, weights = starting_model(config, source)
         return Opened(Towers(spec.config), spec, weights)
 

@@ -47,15 +47,9 @@ class Distillation(Term):
         from siglip_jax.checkpoints.formats import read_spec
 
         teacher, rows = Towers(read_spec(self.teacher).config), row_sharding(plan.mesh)
-        images, texts, scalar = (
-            jax.ShapeDtypeStruct(
-                (len(batch.valid), teacher.width), plan.compute.dtype, sharding=rows
-            ),
-            jax.ShapeDtypeStruct(
-                (len(batch.tokens), teacher.width), plan.compute.dtype, sharding=rows
-            ),
-            jax.ShapeDtypeStruct((), "float32"),
-        )
+        array = functools.partial(jax.ShapeDtypeStruct, dtype=plan.compute.dtype, sharding=rows)
+        images, texts = (array((len(x), teacher.width)) for x in (batch.valid, batch.tokens))
+        scalar = jax.ShapeDtypeStruct((), "float32")
         return Teacher(images, texts, scalar, scalar), teacher.shapes  # type: ignore[arg-type]
 
 

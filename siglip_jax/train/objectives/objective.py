@@ -59,7 +59,11 @@ class Objective:
         scale, total, metrics = jnp.exp(weights["log_scale"]), jnp.float32(0), Metrics()
         for number, (name, term) in enumerate(self.terms.items()):
             x = TermInput(
-                *(images, texts, scale, weights["bias"], pairing(plan, batch)),
+                images=images,
+                texts=texts,
+                scale=scale,
+                bias=weights["bias"],
+                pairing=pairing(plan, batch),
                 weights=under(f"objective/{name}/weights", weights),
                 state=under(f"objective/{name}/state", weights),
                 extra=(batch.extras or {}).get(name),
@@ -89,6 +93,5 @@ def _checked(name: str, output: Array | TermOutput, x: TermInput) -> TermOutput:
     for key, value in state.items():
         is_known = key in x.state and jnp.shape(value) == x.state[key].shape
         require(is_known, f"the term {name} gave a state {key!r} unlike any of its init_state")
-    return TermOutput(
-        loss, metrics, {k: jnp.asarray(v, x.state[k].dtype) for k, v in state.items()}
-    )
+    state = {key: jnp.asarray(value, x.state[key].dtype) for key, value in state.items()}
+    return TermOutput(loss, metrics, state)

@@ -42,9 +42,8 @@ class Pairwise(Contrastive):
         )
         is_finite = not isinstance(self.bias, float) or math.isfinite(self.bias)
         require(is_finite, "loss.bias must be finite")
-        require(
-            (self.bias, self.bias_policy) != ("none", "reset"), "there is no loss.bias to reset"
-        )
+        if self.bias_policy == "reset":
+            require(self.bias != "none", "there is no loss.bias to reset")
         if self.negatives == "all":
             require(self.keep is None, "loss.keep needs loss.negatives")
         else:

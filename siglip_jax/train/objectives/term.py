@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax import Array
 
-from siglip_jax.errors import require
+from siglip_jax.errors import UserError, require
 from siglip_jax.train.config.choices import check_choices
 from siglip_jax.train.feed.batch import Batch
 from siglip_jax.train.plan import Plan
@@ -50,11 +50,10 @@ class Term:
 
     def __post_init__(self) -> None:
         require(0 <= self.weight < math.inf, "the weight of a loss must be 0 or more")
+        kind = type(self).__name__
         for field in fields(self):  # The constructor would silently put the inherited default back.
-            is_declared = getattr(type(self), field.name, field.default) is field.default
-            require(
-                is_declared, f"to set {field.name}, make {type(self).__name__} a frozen dataclass"
-            )
+            if getattr(type(self), field.name, field.default) is not field.default:
+                raise UserError(f"to set {field.name}, make {kind} a frozen dataclass")
         check_choices(self, "loss")
 
     @property
