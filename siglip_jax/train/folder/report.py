@@ -32,7 +32,8 @@ def write_results(folder: RunFolder, evaluation: Evaluation) -> None:
     alarms = [row for row in rows if "alarm/since" in row]
     marks = [row["alarm/since"] for row in alarms]
     terms = {key: (key, "Before its weight.") for key in rows[0] if key.endswith("_loss")}
-    charts = [chart({"": rows}, key, *labels, marks) for key, labels in (CHARTS | terms).items()]
+    labels = CHARTS | terms
+    charts = [chart({"": rows}, key, title, note, marks) for key, (title, note) in labels.items()]
     write_page(
         folder.report,
         "train/folder/report.html.jinja",
