@@ -96,8 +96,7 @@ def _train(launch: Launch, run: Run, hooks: list[Any]) -> None:
         launch.begin(run, None)
         launch.start_hooks(run, [hook for hook in hooks if isinstance(hook, Hook)])
         return
-    with run.folder.awaiting_mended_data(BadData), launch.feed() as feed:
-        feed.open(run.step)
+    with launch.open_feed() as feed:
         launch.begin(run, feed)
         saver = Checkpointer(launch.checkpoints, feed, launch.check_lock)
         has_function = not all(isinstance(hook, Hook) for hook in hooks)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,12 +17,13 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import Scores
 from siglip_jax.sharding import failing_together, gather_json, training_mesh
 from siglip_jax.storage.lock import sole_writer
+from siglip_jax.storage.writing import replace_file
 from siglip_jax.train.cluster import is_lead_host, on_lead_host
 from siglip_jax.train.config.arguments import Arguments
 from siglip_jax.train.config.schema import ClusterConfig
 from siglip_jax.train.config.user_optimizer import program_digest
 from siglip_jax.train.config_file import to_yaml
-from siglip_jax.train.feed.feed import Feed
+from siglip_jax.train.feed.feed import BadData, Feed
 from siglip_jax.train.feed.image_cache import current_cache, may_cache
 from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refuse_replaced
@@ -101,8 +102,16 @@ class Launch:
         self._positions = progress["positions"]
         return Run(plan, folder, state, self.step, history, batch_size=progress["batch_size"])
 
-    def feed(self) -> Feed:
-        return Feed(self.plan, self.evaluator.spec, self._found.splits.train, self._positions)
+    @contextlib.contextmanager
+    def open_feed(self) -> Iterator[Feed]:
+        source = self._found.splits.train
+        try:
+            with Feed(self.plan, self.evaluator.spec, source, self._positions) as feed:
+                feed.open(self.step)
+                yield feed
+        except BadData as error:  # A run that asks for mended data must take it when it comes.
+            replace_file(self.folder.data_error, f"{error}\n".encode(errors="replace"))
+            raise
 
     def begin(self, run: Run, feed: Feed | None) -> None:
         """Records the launch, and does the work on a trained model that precedes the first step."""

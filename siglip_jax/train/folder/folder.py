@@ -1,11 +1,9 @@
 """A run folder's own files, and its name where the user has given none."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from siglip_jax.checkpoints.files import parsing, read_json, write_json
@@ -68,15 +66,6 @@ class RunFolder:
 
     def read_scores_before(self) -> Scores | None:
         return read_json(self.scores_before) if self.scores_before.exists() else None
-
-    @contextlib.contextmanager
-    def awaiting_mended_data(self, fault: type[Exception]) -> Iterator[None]:
-        """A run that asks for its data to be mended must take it when it has been."""
-        try:
-            yield
-        except fault as error:
-            replace_file(self.data_error, f"{error}\n".encode(errors="replace"))
-            raise
 
     def results(self) -> list[str]:
         """The digests of the models that this run has handed back, trained in place."""
