@@ -56,7 +56,7 @@ def test_it_is_complete_self_contained_and_keeps_text_as_text(tmp_path):
         evaluation=evaluation,
         before={"image_to_text_r5": 0.25},
     )
-    assert len(page.all("svg")) == 5
+    assert len(page.all("svg")) == 5 + 2  # The final scores give the two charts of R@1.
     assert re.search(r"Image → text R@5\s*25\.0%\s*100\.0%\s*\+75\.0", page.text)
     assert f"source: {HOSTILE}" in page.text
     assert f"0 {HOSTILE}" in page.text
