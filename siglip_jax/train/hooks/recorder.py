@@ -64,7 +64,7 @@ class Recorder(Hook):
 
     def after_step(self, run: Run) -> None:
         plan, loss = run.plan, run.metrics["loss"]
-        is_scored = plan.evaluates_at(run.step)  # now, before the next step writes over the weights
+        is_scored = plan.evaluates_at(run.step)
         has_row = is_scored or run.step in (1, plan.steps) or run.step % plan.config.log_every == 0
         finish = _Finish(loss) if has_row else None
         earliest, self._called = self._called, time.perf_counter()
@@ -72,6 +72,7 @@ class Recorder(Hook):
         size, memory, flops = run.batch_size or 0, run.step_bytes, run.step_flops
         self._last = _Step(run.step, size, memory, flops, run.metrics, finish, earliest)
         self._is_read = False
+        # An evaluation must come now, before the next step writes over the weights.
         if self._waits or is_scored or loss.is_ready():  # type: ignore[attr-defined]
             self._read_last(run)
 
