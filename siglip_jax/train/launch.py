@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,19 +17,19 @@ from siglip_jax.errors import UserError
 from siglip_jax.evaluation.scores import Scores
 from siglip_jax.sharding import failing_together, gather_json, training_mesh
 from siglip_jax.storage.lock import sole_writer
+from siglip_jax.storage.writing import replace_file
 from siglip_jax.train.cluster import is_lead_host, on_lead_host
 from siglip_jax.train.config.arguments import Arguments
 from siglip_jax.train.config.schema import ClusterConfig
 from siglip_jax.train.config.user_optimizer import program_digest
 from siglip_jax.train.config_file import to_yaml
-from siglip_jax.train.feed.feed import Feed
+from siglip_jax.train.feed.feed import BadData, Feed
 from siglip_jax.train.feed.image_cache import current_cache, may_cache
 from siglip_jax.train.folder.folder import RunFolder
 from siglip_jax.train.folder.resuming import as_begun, assess, is_finished, refuse_replaced
 from siglip_jax.train.hooks.checkpoints import restore
-from siglip_jax.train.hooks.evaluation import Scorer
-from siglip_jax.train.loop import Run
-from siglip_jax.train.networks.start import InPlace
+from siglip_jax.train.hooks.evaluation import Evaluator
+from siglip_jax.train.hooks.hook import Hook, Run
 from siglip_jax.train.plan import Plan
 from siglip_jax.train.state import abstract_state, create_state
 
@@ -46,10 +46,12 @@ class Launch:
         accept_changes: bool,
         stack: contextlib.ExitStack,
     ):
-        """`stack` is to hold the folder's lock."""
-        self.folder, self._start = folder, arguments.start
+        """`stack` is to release the folder's lock, and to close the checkpoints and the hooks."""
+        self.folder, self._start, self._stack = folder, arguments.start, stack
         self.check_lock: Callable[[], None] | None = None
-        digest = self._start.digest() if isinstance(self._start, InPlace) else None
+        self._positions: list[Any] | None = None  # where each host stood in the data
+        digest = self._start.digest()
+        self.in_place = digest is not None
         with failing_together():
             config, self._inputs = arguments.open_inputs(as_begun(folder, arguments.config))
             if is_lead_host():
@@ -64,12 +66,15 @@ class Launch:
             network, spec, self._given = self._start.open(found.config, source, resuming)
             pictures = None if isinstance(source, Ready) else source.size
             self.plan = Plan(
-                *(found.config, network, arguments.objective, training_mesh(config.compute.fsdp)),
+                found.config,
+                network,
+                arguments.objective,
+                training_mesh(config.compute.fsdp),
                 optimizer=arguments.optimizer,
                 cached_images=may_cache(config, network.width, pictures),
                 starts_with_bias="bias" in self._given,
             )
-            self.scorer = Scorer(spec, found.splits)
+            self.evaluator = Evaluator(spec, found.splits)
             if arguments.optimizer:
                 self._check_optimizer(accept_changes)
         self._check_hosts_agree(digest)
@@ -79,22 +84,34 @@ class Launch:
         finished = is_finished(folder, found.config, self.step) and not found.outdated
         self.is_finished: bool = gather_json(finished)[0]
 
-    def first_state(self, checkpoints: Checkpoints) -> tuple[Run, list[Any] | None]:
-        """Also where each host stood in the data."""
+    def first_state(self) -> Run:
         plan, folder = self.plan, self.folder
+        self.checkpoints = Checkpoints(folder.path, plan.config.keep_checkpoints)
+        self._stack.enter_context(self.checkpoints)
         if not self.is_finished and (summary := self._found.splits.division.describe()):
             logger.info(summary)
         self._before = self._scores_before_again() if self.step and self._found.outdated else None
         if not self.step:
-            on_lead_host(folder.create, self._inputs, self.scorer.spec)
+            on_lead_host(folder.create, self._inputs, self.evaluator.spec)
             given, self._given = self._given, {}  # a second copy of the weights
-            return Run(plan, folder, create_state(plan, given)), None
+            return Run(plan, folder, create_state(plan, given))
         logger.info("Resuming from step %d", self.step)
-        state, progress = restore(checkpoints, plan, self.step)
+        state, progress = restore(self.checkpoints, plan, self.step)
         with failing_together():
             history = [row for row in folder.rows() if row["step"] <= self.step]
-        run = Run(plan, folder, state, self.step, history, batch_size=progress["batch_size"])
-        return run, progress["positions"]
+        self._positions = progress["positions"]
+        return Run(plan, folder, state, self.step, history, batch_size=progress["batch_size"])
+
+    @contextlib.contextmanager
+    def open_feed(self) -> Iterator[Feed]:
+        source = self._found.splits.train
+        try:
+            with Feed(self.plan, self.evaluator.spec, source, self._positions) as feed:
+                feed.open(self.step)
+                yield feed
+        except BadData as error:  # A run that asks for mended data must take it when it comes.
+            replace_file(self.folder.data_error, f"{error}\n".encode(errors="replace"))
+            raise
 
     def begin(self, run: Run, feed: Feed | None) -> None:
         """Records the launch, and does the work on a trained model that precedes the first step."""
@@ -102,23 +119,30 @@ class Launch:
         on_lead_host(folder.begin, self._found, self._inputs, self._before)
         if run.step == 0 and config.init and config.init_text:
             logger.info("Evaluating %s", self._start.origin or config.init)
-            on_lead_host(write_json, folder.scores_before, self.scorer.evaluate(run).scores)
+            on_lead_host(write_json, folder.scores_before, self.evaluator.evaluate(run).scores)
         if feed and self.plan.cached_images:
-            model, source = self.scorer.model(run), self._found.splits.train
+            model, source = self.evaluator.model(run), self._found.splits.train
             feed.cache = current_cache(folder.image_cache, model, source, mended=self._found.mended)
+
+    def start_hooks(self, run: Run, hooks: list[Hook]) -> None:
+        """Gives `run` those of `hooks` that belong on this host."""
+        run.hooks = [hook for hook in hooks if is_lead_host() or not hook.lead_host_only]
+        with failing_together():
+            for hook in run.hooks:
+                hook.start(run)
+                self._stack.callback(hook.close)
 
     def hand_back(self, run: Run) -> None:
         """A model that was trained in place must be able to resume the run that changed it."""
-        if isinstance(self._start, InPlace):
+        if self.in_place:
             self._start.update(run.state.weights)
             on_lead_host(self.folder.add_result, self._start.digest())
 
     def _check_optimizer(self, accept_changes: bool) -> None:
         """A longer run may well have a longer schedule, so only one of equal length is compared."""
         plan = self.plan
-        key = (
-            f"optimizer (for {plan.steps} steps, JAX {jax.__version__}, optax {optax.__version__})"
-        )
+        versions = f"JAX {jax.__version__}, optax {optax.__version__}"
+        key = f"optimizer (for {plan.steps} steps, {versions})"
         shapes = abstract_state(dataclasses.replace(plan, optimizer=optax.identity())).weights
         self._inputs.models[key] = program_digest(plan.optimizer, plan.trained(shapes))
         if not accept_changes:
@@ -148,4 +172,4 @@ class Launch:
         if not all(gather_json(given is not None)):
             return None
         logger.info("Evaluating the starting model again, since the evaluation pairs have changed")
-        return self.scorer.evaluate(Run(plan, folder, create_state(plan, given or {}))).scores
+        return self.evaluator.evaluate(Run(plan, folder, create_state(plan, given or {}))).scores

@@ -1,44 +1,14 @@
 """The training loop. All else that happens during a run is a hook."""
 
-import contextlib
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from siglip_jax.sharding import failing_together
-from siglip_jax.train.cluster import is_lead_host, stop_requests
-from siglip_jax.train.feed.batch import Batch
+from siglip_jax.train.cluster import stop_requests
 from siglip_jax.train.feed.feed import Feed
-from siglip_jax.train.folder.folder import RunFolder
-from siglip_jax.train.hooks.hook import Hook, Row
-from siglip_jax.train.objectives.term import Metrics
-from siglip_jax.train.plan import Plan
-from siglip_jax.train.state import TrainState
+from siglip_jax.train.hooks.hook import Run
+from siglip_jax.train.sizing.throughput import step_flops
 from siglip_jax.train.step import jit_step, memory_needs
-
-
-@dataclasses.dataclass
-class Run:
-    """Where training stands. Its arrays may still be in the making: reading one waits for it."""
-
-    plan: Plan
-    folder: RunFolder
-    state: TrainState  # Each step writes over its arrays.
-    step: int = 0  # steps finished, known without asking the device
-    history: list[Row] = dataclasses.field(default_factory=list)  # the rows logged so far
-    hooks: Sequence[Hook] = ()
-    ending: bool = False  # no further step follows in this process
-    stopped_early: bool = False  # by a hook
-    failure: Exception | None = None  # of a hook; it is raised once the run has been saved
-
-    # Of the last step:
-    batch_size: int | None = None
-    batch: Batch | None = None
-    metrics: Metrics = dataclasses.field(default_factory=dict)
-    step_bytes: int = 0  # on each device, as compiled
-    step_flops: float = 0.0
 
 
 def run_steps(run: Run, feed: Feed) -> None:
@@ -52,7 +22,7 @@ def run_steps(run: Run, feed: Feed) -> None:
             kind = plan.config.patch_drop, *(array.shape for array in jax.tree.leaves(batch))
             if kind not in compiled:
                 step = jit_step(plan).lower(state, batch).compile()
-                compiled[kind] = step, sum(memory_needs(step)), plan.network.step_flops(plan, batch)
+                compiled[kind] = step, sum(memory_needs(step)), step_flops(plan, batch)
             step, run.step_bytes, run.step_flops = compiled[kind]
             run.state, run.metrics = step(state, batch)
             run.step, run.batch, run.batch_size = run.step + 1, batch, len(batch.valid)
@@ -62,12 +32,3 @@ def run_steps(run: Run, feed: Feed) -> None:
                     run.ending = run.stopped_early = True
     if run.failure:
         raise run.failure
-
-
-def start_hooks(run: Run, hooks: Sequence[Hook], stack: contextlib.ExitStack) -> None:
-    """Gives `run` those of `hooks` that belong on this host. `stack` closes them."""
-    run.hooks = [hook for hook in hooks if is_lead_host() or not hook.lead_host_only]
-    with failing_together():
-        for hook in run.hooks:
-            hook.start(run)
-            stack.callback(hook.close)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optax
 from jax.sharding import AbstractMesh, Mesh
@@ -11,18 +11,20 @@ from jax.sharding import AbstractMesh, Mesh
 from siglip_jax.errors import require
 from siglip_jax.hardware import Chip, local_chip
 from siglip_jax.models.config import Compute
-from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.networks.network import Network
-from siglip_jax.train.objectives.objective import Objective
+
+if TYPE_CHECKING:  # Both hold terms, and a term's methods take a plan.
+    from siglip_jax.train.config.schema import TrainConfig
+    from siglip_jax.train.objectives.objective import Objective
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     """All that the compiled step depends on. It needs no data and no weights."""
 
-    config: TrainConfig
+    config: "TrainConfig"
     network: Network
-    objective: Objective
+    objective: "Objective"
     mesh: Mesh | AbstractMesh
     chip: Chip = dataclasses.field(default_factory=local_chip)
     optimizer: optax.GradientTransformation | None = None  # in place of `config.optimizer`
@@ -43,7 +45,7 @@ class Plan:
 
     @functools.cached_property
     def compute(self) -> Compute:
-        chosen = self.config.compute
+        chosen, attention = self.config.compute, self.config.compute.attention
         automatic = "float32" if self.chip.is_cpu else "bfloat16"
         return Compute(
             dtype=automatic if chosen.dtype == "auto" else chosen.dtype,
@@ -51,9 +53,7 @@ class Plan:
             unroll=chosen.unroll,
             dropout=self.config.dropout,
             patch_drop=self.config.patch_drop,
-            fused_attention="required"
-            if chosen.attention == "cudnn"
-            else chosen.attention == "auto",
+            fused_attention="required" if attention == "cudnn" else attention == "auto",
             chip=self.chip,
             mesh=self.mesh,
         )
@@ -64,6 +64,11 @@ class Plan:
         if not config.patch_drop or step < round(self.steps * (1 - config.unmasked_finish)):
             return self
         return dataclasses.replace(self, config=dataclasses.replace(config, patch_drop=0.0))
+
+    def evaluates_at(self, step: int) -> bool:
+        """Whether a step's row has scores. The last step's are in `eval.json` instead."""
+        every = self.config.eval_every
+        return bool(every and step % every == 0 and step < self.steps)
 
     def micro_batches(self, rows: int) -> int:
         """The fewest equal micro-batches that stay within `micro_batch_size`."""

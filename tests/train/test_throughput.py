@@ -23,8 +23,8 @@ from siglip_jax.models.config import (
 from siglip_jax.sharding import training_mesh
 from siglip_jax.train.feed.batch import abstract_batch
 from siglip_jax.train.hooks import Hook
+from siglip_jax.train.hooks.hook import Run
 from siglip_jax.train.hooks.recorder import Recorder
-from siglip_jax.train.loop import Run
 from siglip_jax.train.sizing import throughput
 from siglip_jax.train.state import abstract_state
 from siglip_jax.train.step import gradients
@@ -69,7 +69,7 @@ def test_no_flops_are_counted_that_the_step_does_not_compute(model, method):
     batch = abstract_batch(plan, MODELS[model])
     jaxpr = jax.make_jaxpr(functools.partial(gradients, plan))(abstract_state(plan), batch).jaxpr
     needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    assert 0.8 < plan.network.step_flops(plan, batch) / products(needed) <= 1.001
+    assert 0.8 < throughput.step_flops(plan, batch) / products(needed) <= 1.001
 
 
 class Loss:
@@ -95,10 +95,8 @@ def test_a_step_that_runs_while_the_host_is_busy_is_timed_in_full(slow):
     log = Hook()
     log.on_log = lambda _, row: (rows.append(row), time.sleep(0.9 * seconds * (slow == "log")))
     flops, due = 0.5 * throughput.peak_flops(plan) * seconds, 0
-    run, recorder = (
-        Run(plan, None, None, hooks=[log], step_flops=flops),
-        Recorder(SimpleNamespace(seconds_waited=0)),
-    )
+    run = Run(plan, None, None, hooks=[log], step_flops=flops)
+    recorder = Recorder(SimpleNamespace(seconds_waited=0))
     recorder.start(run)
     for step in range(1, 5):
         due = max(due, time.perf_counter()) + seconds

@@ -1,15 +1,13 @@
 """A global batch as the step takes it."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from siglip_jax.models.config import ModelConfig
 from siglip_jax.sharding import row_sharding
-
-if TYPE_CHECKING:
-    from siglip_jax.train.plan import Plan
+from siglip_jax.train.plan import Plan
 
 
 class Batch(NamedTuple):
@@ -35,7 +33,7 @@ class Batch(NamedTuple):
         return len(self.text_mask) // len(self.valid)
 
 
-def with_shared_captions(plan: "Plan", batch: Batch) -> Batch:
+def with_shared_captions(plan: Plan, batch: Batch) -> Batch:
     """A host's batch with each distinct caption once, if that halves the text tower's work.
 
     Several hosts would have to agree on a shape at every step, and dropout makes captions differ.
@@ -52,7 +50,7 @@ def with_shared_captions(plan: "Plan", batch: Batch) -> Batch:
     return batch._replace(tokens=distinct, caption_rows=rows.astype(np.int32))
 
 
-def abstract_batch(plan: "Plan", model: ModelConfig) -> Batch:
+def abstract_batch(plan: Plan, model: ModelConfig) -> Batch:
     """Without `extras`."""
     config, side = plan.config, model.image.size
     negatives = config.data.negatives_per_picture if config.data.negative_column else 0
@@ -61,14 +59,14 @@ def abstract_batch(plan: "Plan", model: ModelConfig) -> Batch:
     def array(dtype: str, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=row_sharding(plan.mesh))
 
+    pixels, embeddings = array("uint8", n, side, side, 3), array("float32", n, model.width)
     return Batch(
-        array("float32", n, model.width)
-        if plan.cached_images
-        else array("uint8", n, side, side, 3),
-        array("int32", m, model.text.length),
-        array("uint32", n, 2, 2),
-        array("bool", n),
-        array("int32", n),
-        array("float32", m) if config.loss.class_bias else None,
-        *((array("uint32", m, 2, 2), array("bool", m)) if negatives else ()),
+        images=embeddings if plan.cached_images else pixels,
+        tokens=array("int32", m, model.text.length),
+        ids=array("uint32", n, 2, 2),
+        valid=array("bool", n),
+        index=array("int32", n),
+        offsets=array("float32", m) if config.loss.class_bias else None,
+        text_ids=array("uint32", m, 2, 2) if negatives else None,
+        text_valid=array("bool", m) if negatives else None,
     )

@@ -1,26 +1,37 @@
-"""A run folder's own files."""
+"""A run folder's own files, and its name where the user has given none."""
 
-import contextlib
+import dataclasses
+import itertools
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any, NamedTuple
 
 from siglip_jax.checkpoints.files import parsing, read_json, write_json
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.checkpoints.spec import ModelSpec
-from siglip_jax.errors import require
+from siglip_jax.data.splits import Splits
+from siglip_jax.errors import UserError, require
 from siglip_jax.evaluation.scores import Scores, flattened
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.storage.writing import replace_file
-from siglip_jax.train.config_file import to_yaml
+from siglip_jax.train.config.schema import TrainConfig
+from siglip_jax.train.config_file import load_config, to_yaml
 from siglip_jax.train.folder import split_file
 from siglip_jax.train.folder.inputs import Inputs
-from siglip_jax.train.hooks.hook import Row
-
-if TYPE_CHECKING:
-    from siglip_jax.train.folder.resuming import Assessment
 
 FORMAT_VERSION = 4
+
+Row = dict[str, Any]  # one line of metrics.jsonl
+
+
+class Assessment(NamedTuple):
+    """What a launch would do in a folder."""
+
+    config: TrainConfig  # with its `steps`
+    splits: Splits
+    step: int = 0  # of the latest checkpoint
+    mended: bool = False  # The data may have changed, with the user's leave.
+    outdated: bool = False  # Scores on record are of other pairs than would be scored now.
 
 
 class RunFolder:
@@ -51,20 +62,10 @@ class RunFolder:
     def scored_rows(self) -> list[Row]:
         """A finished run's rows, with the final scores added to the last."""
         *earlier, last = self.rows() or [{}]
-        scores = flattened(read_json(self.scores))
-        return [*earlier, last | {f"eval/{name}": score for name, score in scores.items()}]
+        return [*earlier, last | as_row(read_json(self.scores))]
 
     def read_scores_before(self) -> Scores | None:
         return read_json(self.scores_before) if self.scores_before.exists() else None
-
-    @contextlib.contextmanager
-    def awaiting_mended_data(self, fault: type[Exception]) -> Iterator[None]:
-        """A run that asks for its data to be mended must take it when it has been."""
-        try:
-            yield
-        except fault as error:
-            replace_file(self.data_error, f"{error}\n".encode(errors="replace"))
-            raise
 
     def results(self) -> list[str]:
         """The digests of the models that this run has handed back, trained in place."""
@@ -90,7 +91,7 @@ class RunFolder:
         """Whether no model that this run started from has been replaced, as far as is known."""
         return not (self.replaced_models(inputs) or read_json(self.identity).get("replaced"))
 
-    def begin(self, found: "Assessment", inputs: Inputs, scores_before: Scores | None) -> None:
+    def begin(self, found: Assessment, inputs: Inputs, scores_before: Scores | None) -> None:
         """Records what is about to train, and drops the results that it will outdate."""
         self.report.unlink(missing_ok=True)
         self.scores.unlink(missing_ok=True)
@@ -116,3 +117,23 @@ class RunFolder:
 
     def has_made_steps(self) -> bool:
         return bool(latest_step(self.path) or (self.metrics.exists() and self.metrics.read_bytes()))
+
+
+def as_row(scores: Scores) -> Row:
+    return {f"eval/{name}": score for name, score in flattened(scores).items()}
+
+
+def default_workdir(config: TrainConfig, name: str) -> str:
+    """Of runs/NAME, runs/NAME-2 and so on: the first that holds this very config, or nothing."""
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    paths = (os.path.join("runs", folder) for folder in itertools.chain([name], numbered))
+    return next(p for p in paths if not os.path.lexists(p) or _holds(RunFolder(p), config))
+
+
+def _holds(folder: RunFolder, config: TrainConfig) -> bool:
+    try:
+        stored = load_config(folder.config)
+    except UserError:
+        return False
+    length = {"epochs": None} if config.steps else {"steps": stored.steps}  # as a launch sets it
+    return stored == dataclasses.replace(config, **length)

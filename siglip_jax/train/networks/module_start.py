@@ -20,7 +20,7 @@ from siglip_jax.storage import Path
 from siglip_jax.train.config.schema import TrainConfig
 from siglip_jax.train.config_file import Settings, as_settings
 from siglip_jax.train.networks.module import UserModule, named_arrays, with_arrays
-from siglip_jax.train.networks.start import InPlace, Opened
+from siglip_jax.train.networks.start import Opened, Start
 from siglip_jax.train.objectives.objective import SCALE_AND_BIAS
 from siglip_jax.train.state import place
 
@@ -39,7 +39,7 @@ class Preprocessing(NamedTuple):
     tokenizer: Any
 
 
-class ModuleStart(InPlace):
+class ModuleStart(Start):
     def __init__(self, module: nnx.Module, image_size: int | None, tokenizer: Any):
         for method in ("encode_image", "encode_text"):
             require(hasattr(module, method), f"{type(module).__name__} has no method {method}")
@@ -72,10 +72,7 @@ class ModuleStart(InPlace):
         else:
             require(self.reads_files, "to read files, a module needs image_size= and tokenizer=")
             size = self._spec.image.size if self._spec.image else 0
-            images, tokens = (
-                np.zeros((2, size, size, 3), np.uint8),
-                self._spec.tokenizer(["a", "b"]),
-            )
+            images, tokens = np.zeros((2, size, size, 3), np.uint8), self.tokenizer(["a", "b"])
         network = UserModule(self._module, {"image": images, "text": tokens})
         return Opened(network, self._spec, {} if resuming else named_arrays(self._module))
 
