@@ -4,7 +4,7 @@ from siglip_jax.ablation.config import Ablation
 from siglip_jax.ablation.report import check_report_paths, write_report
 from siglip_jax.ablation.results import Result, read_result
 from siglip_jax.ablation.runner import run_trials
-from siglip_jax.checkpoints.files import check_version, read_json, write_json
+from siglip_jax.checkpoints.files import read_versioned, write_json
 from siglip_jax.errors import UserError
 from siglip_jax.storage import Path, PathLike
 from siglip_jax.storage.ownership import FileKind, check_replaceable
@@ -27,7 +27,7 @@ def _claim(workdir: Path) -> None:
     marker = workdir / "ablation.json"
     if marker.exists():
         check_replaceable(marker, MARKER)
-        check_version(marker, read_json(marker), FORMAT_VERSION)
+        read_versioned(marker, FORMAT_VERSION)
         check_report_paths(workdir)
         return
     # A report.html would mark a run that is here as finished.

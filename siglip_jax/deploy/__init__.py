@@ -1,1 +1,1 @@
-"""What is built from a trained model: embedding indexes."""
+"""What is built from a trained model: exports, servers, embedding indexes and drift checks."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from siglip_jax.checkpoints import saved
-from siglip_jax.checkpoints.files import check_version, read_json
+from siglip_jax.checkpoints.files import read_json, read_versioned
 from siglip_jax.checkpoints.runs import latest_step
 from siglip_jax.data.sources import fingerprint
 from siglip_jax.data.splits import Splits
@@ -74,7 +74,7 @@ def assess(
     if not folder.identity.exists():
         _refuse_foreign_files(folder)
     else:
-        check_version(folder.identity, read_json(folder.identity), FORMAT_VERSION)
+        read_versioned(folder.identity, FORMAT_VERSION)
     if not folder.has_begun():  # There is nothing to lose.
         splits = inputs.first_splits()
         return Assessment(config.with_steps(splits.train.size), splits)
