@@ -1,4 +1,5 @@
 import itertools
+import threading
 import time
 
 import pytest
@@ -28,13 +29,14 @@ def test_a_slow_start_or_a_little_waiting_is_not(caplog, waits):
 
 
 def test_a_run_on_slow_input_says_so(tmp_path, monkeypatch, caplog):
-    load, calls = Loader.load, itertools.count()
+    load, calls, disk = Loader.load, itertools.count(), threading.Lock()
 
     def slow_load(*arguments):
-        time.sleep(0.1 * (next(calls) > 3))
+        with disk:  # Far slower than a step, even on a busy machine.
+            time.sleep(0.25 * (next(calls) > 3))
         return load(*arguments)
 
     monkeypatch.setattr(Loader, "load", slow_load)
     monkeypatch.setattr(input_watch, "INTERVAL_SECONDS", 0.1)
-    train(small.config({"data.workers": 0}, steps=14), tmp_path)
+    train(small.config({"data.workers": 0}, steps=12), tmp_path)
     assert sum("is waiting for input" in line for line in caplog.messages) == 1

@@ -19,7 +19,7 @@ from siglip_jax.data.records import IN_MEMORY, IndexedSource, Record, content_id
 from siglip_jax.errors import Outage, UserError
 from siglip_jax.workers.messages import is_cheap_to_send
 
-PROBE = 8  # items that are read on opening, to learn their fields
+PROBE = 8  # items that are read to learn their fields, and whether they vary
 SIGNED = 256  # items whose pictures count in the signature
 WANTED = "items that each have an image and a text, such as [{'image': 'a.jpg', 'text': 'a cat'}]"
 
@@ -59,10 +59,12 @@ class InMemory(IndexedSource):
     def signature(self) -> Iterator[bytes]:
         """The pictures of a sample, and its texts; of a list, all the texts."""
         yield repr(self.size).encode()
-        for part in (_signed_picture, _signed_texts):
-            first, again = (list(map(part, self.sample(SIGNED))) for _ in range(2))
-            # What a dataset augments at random says nothing of whether it has changed.
-            yield from first if first == again else ()
+        probed = list(zip(self.sample(PROBE), self.sample(PROBE), strict=True))
+        # What a dataset augments at random says nothing of whether it has changed.
+        parts = [
+            f for f in (_signed_picture, _signed_texts) if all(f(a) == f(b) for a, b in probed)
+        ]
+        yield from (part(record) for record in self.sample(SIGNED) for part in parts)
         if isinstance(self.dataset, list | tuple):
             yield from map(_signed_texts, self.records())
 
