@@ -29,6 +29,7 @@ class MLflow(Tracker):
     library = "mlflow"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(isinstance(self.tags, dict), "MLflow's tags must be `name: value` pairs")
 
     def _active_run(self) -> Any:
